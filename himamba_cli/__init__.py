@@ -1,0 +1,1 @@
+"""Upscale pictures and video with Hi-Mamba and VSRM."""

@@ -1,0 +1,7 @@
+"""The CPU backend."""
+
+from himamba_cli.kernels.reference import Backend
+
+
+class CpuBackend(Backend):
+    name = "cpu"
