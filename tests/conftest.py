@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,3 +11,29 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def trivial_weights(tmp_path_factory):
+    """A file for `-m` that interpolates bilinearly."""
+    from stand_ins import trivial_network
+
+    from himamba_cli.models.weights import save_weights
+
+    path = tmp_path_factory.mktemp("weights") / "trivial.safetensors"
+    save_weights(trivial_network(), path)
+    return path
+
+
+@pytest.fixture
+def himamba(capsys):
+    """Runs a command line in this process. The result has `status`, `out` and `err`."""
+    from himamba_cli.commands.app import run
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return call

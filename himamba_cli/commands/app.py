@@ -1,0 +1,64 @@
+"""The `himamba` command. Exit status: 0 done, 1 some input failed, 2 wrong usage, 128 + N stopped by signal N."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from types import FrameType
+from typing import Annotated
+
+import typer
+
+from himamba_cli.commands.bench import bench
+from himamba_cli.commands.console import complain
+from himamba_cli.commands.models import models
+from himamba_cli.commands.train import train
+from himamba_cli.commands.upscale import upscale
+from himamba_cli.commands.video import video
+from himamba_cli.errors import HimambaError, UsageError
+
+app = typer.Typer(
+    help="Upscale pictures and video, and lose nothing of the file.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (upscale, video, bench, train, models):
+    app.command()(command)
+
+
+def print_version(asked: bool) -> None:
+    if asked:
+        print(f"himamba {version('himamba')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line in this process, and give its exit status."""
+    try:
+        app(arguments, prog_name="himamba")
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except (HimambaError, OSError) as error:
+        complain(error)
+        return 2 if isinstance(error, UsageError) else 1
+    return 0
+
+
+def unwind(number: int, _: FrameType | None) -> None:
+    """Leave as Ctrl-C does, through every `finally`, so that no partial file stays."""
+    sys.exit(128 + number)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, unwind)
+    sys.exit(run())

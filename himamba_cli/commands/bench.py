@@ -1,0 +1,5 @@
+"""`himamba bench`."""
+
+
+def bench() -> None:
+    raise NotImplementedError

@@ -1,0 +1,46 @@
+"""Options that several commands share. Each command gives its own default."""
+
+from typing import Annotated
+
+from typer import Option
+
+COMPUTING = "Computing"
+
+Model = Annotated[
+    str,
+    Option(
+        "--model",
+        "-m",
+        metavar="MODEL",
+        help="A name from `himamba models`, a weights file, a training folder or a Hugging Face repository.",
+    ),
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists.")]
+Ensemble = Annotated[
+    bool, Option("--ensemble", help="Average the eight flips and turns: slightly more faithful, eight times as slow.")
+]
+Device = Annotated[
+    str | None,
+    Option(
+        "--device",
+        metavar="DEVICE",
+        help="cpu, cuda, cuda:1, mps...",
+        show_default="a GPU if there is one",
+        rich_help_panel=COMPUTING,
+    ),
+]
+Backend = Annotated[
+    str,
+    Option("--backend", metavar="NAME", help="auto, triton, cpu, mamba-ssm or reference.", rich_help_panel=COMPUTING),
+]
+Tile = Annotated[
+    int | None,
+    Option(
+        "--tile",
+        min=0,
+        metavar="PIXELS",
+        help="The longest side of a tile, in input pixels; 0 takes the whole picture at once.",
+        show_default="from free memory",
+        rich_help_panel=COMPUTING,
+    ),
+]

@@ -1,0 +1,5 @@
+"""`himamba train`."""
+
+
+def train() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`himamba upscale`."""
+
+
+def upscale() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`himamba video`."""
+
+
+def video() -> None:
+    raise NotImplementedError
