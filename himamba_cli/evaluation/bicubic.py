@@ -1,0 +1,52 @@
+"""MATLAB's bicubic `imresize`, which made the inputs of every published test set.
+
+Pictures are float tensors in [0, 1] on any device, with any leading dimensions before height and width.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """To any (height, width), antialiased where it shrinks, and neither rounded nor clamped."""
+    for length in size:
+        images = _resample_rows(images, length).mT
+    return images.contiguous()
+
+
+def reduce(images: Tensor, scale: int) -> Tensor:
+    """Bit for bit the published inputs: rounded to 8 bits after each pass. Rows past a multiple of `scale` go."""
+    levels = crop_to_multiple(images, scale) * 255
+    for _ in range(2):
+        levels = (_resample_rows(levels, levels.shape[-2] // scale) + 0.5).floor_().clamp_(0, 255).mT
+    return levels.contiguous() / 255
+
+
+def enlarge(images: Tensor, scale: int) -> Tensor:
+    """The papers' "bicubic" baseline."""
+    return resize(images, (images.shape[-2] * scale, images.shape[-1] * scale)).clamp(0, 1)
+
+
+def crop_to_multiple(images: Tensor, scale: int) -> Tensor:
+    height, width = images.shape[-2:]
+    return images[..., : height - height % scale, : width - width % scale]
+
+
+def _resample_rows(images: Tensor, length: int) -> Tensor:
+    """A sum of gathered rows, since a GPU's convolutions and matrix products drop bits that rounding would show."""
+    rows, device = images.shape[-2], images.device
+    # Positions are whole numbers of 1 / (2 * length) of a row, so that a long picture loses no precision.
+    centres = (2 * torch.arange(length, device=device) + 1) * rows - length
+    support = 2 * max(rows, length)
+    first = (centres - 2 * support) // (2 * length) + 1
+    taps = first + torch.arange(math.ceil(2 * support / length), device=device)[:, None]
+    x = (taps * 2 * length - centres).abs().to(images.dtype) / support
+    weights = torch.where(x <= 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2)
+    images = images.contiguous()
+    total = images.new_zeros(*images.shape[:-2], length, images.shape[-1])
+    mirrored = torch.minimum(taps % (2 * rows), (-1 - taps) % (2 * rows))
+    for tap, weight in zip(mirrored, weights / weights.sum(0), strict=True):
+        total.addcmul_(images.index_select(-2, tap), weight[:, None])
+    return total
