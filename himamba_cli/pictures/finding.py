@@ -1,0 +1,39 @@
+"""Finding the pictures in a folder."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from himamba_cli.errors import HimambaError
+from himamba_cli.pictures.formats import BY_SUFFIX, identify_file
+
+
+def find_pictures(folder: Path, recursive: bool = True) -> list[Path]:
+    """The pictures in a folder, sorted by path."""
+    return [path for path in find_files(folder, recursive) if is_picture(path)]
+
+
+def find_files(folder: Path, recursive: bool) -> Iterator[Path]:
+    """The files that are not hidden, sorted by path. A folder that links lead back to is visited once."""
+    visited = set()
+
+    def walk(folder: Path) -> Iterator[Path]:
+        visited.add(folder.resolve())
+        try:
+            paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        except OSError as error:
+            raise HimambaError(f"{folder}: cannot list the folder ({error.strerror})") from error
+        for path in paths:
+            if path.is_file():
+                yield path
+            elif recursive and path.is_dir() and path.resolve() not in visited:
+                yield from walk(path)
+
+    return walk(folder)
+
+
+def is_picture(path: Path) -> bool:
+    """Whether a file holds a picture or is named as one, so that a damaged picture is reported and not passed over."""
+    try:
+        return path.suffix.lower() in BY_SUFFIX or identify_file(path) is not None
+    except OSError:
+        return False
