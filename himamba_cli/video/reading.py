@@ -1,0 +1,158 @@
+"""Decoding: progressive, planar frames whose times rise, and are the same wherever decoding begins."""
+
+from bisect import bisect_right
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import replace
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+
+import av
+import numpy as np
+import torch
+from av.video.reformatter import Interpolation
+from torch import Tensor
+
+from himamba_cli.video import pixels
+from himamba_cli.video.containers import Packets, is_broadcast, open_input
+from himamba_cli.video.fields import Frame, deinterlaced, without_pulldown
+from himamba_cli.video.pixels import Coding, Layout
+from himamba_cli.video.source import FULL_RANGE, Source, decoder_of, faulty, probe
+
+NEIGHBOURS = 4  # frames before a frame that can change its time or its deinterlaced picture
+
+
+def read_rgb_frames(path: Path | str) -> Iterator[np.ndarray]:
+    """Each frame of a video as it is shown: upright, progressive, uint8, H x W x 3."""
+    source = probe(Path(path))
+    a, b, _, c, d, *_ = source.display_matrix or (1, 0, 0, 0, 1)
+    across, down = (c, b) if source.is_sideways else (a, d)
+    flips = [dim for dim, sign in ((1, across), (0, down)) if sign < 0]
+    for frame in frames(source):
+        image = image_of(frame, source, "cpu")[:3].expand(3, -1, -1)
+        levels = image.mul(255).add_(0.5).clamp_(0, 255).byte()
+        upright = levels.permute(2, 1, 0) if source.is_sideways else levels.permute(1, 2, 0)
+        yield upright.flip(flips).contiguous().numpy()
+
+
+def image_of(frame: Frame, source: Source, device: torch.device | str) -> Tensor:
+    left, right, top, bottom = source.crop
+    picture = frame.picture
+    image = pixels.to_rgb(picture, _coding(picture, source.coding), device)
+    return image[:, top : picture.height - bottom, left : picture.width - right]
+
+
+def _coding(picture: av.VideoFrame, usual: Coding) -> Coding:
+    """Joined recordings may change their format or colours midway."""
+    layout = Layout.holding(picture.format)
+    stated = picture.colorspace not in (pixels.IDENTITY, pixels.UNSPECIFIED, 3)
+    full_range = picture.color_range == FULL_RANGE if picture.color_range else usual.full_range
+    return Coding(
+        layout, picture.colorspace if stated else usual.matrix, full_range or layout.sampling == "rgb", usual.siting
+    )
+
+
+def entry_point(source: Source, time: int, lead: int) -> int | None:
+    """The keyframe from which `lead` frames before `time` decode right, or None for the start of the file."""
+    step = int(source.time_base / source.tick)
+    keyframes = source.survey.keyframes
+    times = np.sort(np.asarray(source.survey.times))
+    needed = times[max(times.searchsorted(time // step) - lead - NEIGHBOURS, 0)]
+    index = bisect_right(keyframes, needed) - 1
+    return keyframes[index] * step if source.survey.seekable and index > 0 else None
+
+
+def frames(source: Source, since: int | None = None, lead: int = 0) -> Generator[Frame, None, None]:
+    """The frames of the part asked for. With `since`, they may begin as late as `lead` frames before it."""
+    since = source.start if since is None else since
+    with open_input(source.path) as container:
+        stream = container.streams[source.stream]
+        assert isinstance(stream, av.VideoStream)
+        may_pull_down = is_broadcast(container) or stream.codec_context.name in ("mpeg2video", "vc1")
+        entry = None if since is None else entry_point(source, since, lead)
+    whole = _timed(_decoded(source, entry, since), source)
+    whole = without_pulldown(whole, source.tick) if may_pull_down else whole
+    for frame in deinterlaced(whole, source.field_order):
+        if source.end is not None and frame.start >= source.end:
+            return
+        if source.start is None or frame.start >= source.start:
+            yield frame
+
+
+def _decoded(source: Source, entry: int | None, since: int | None) -> Iterator[av.VideoFrame]:
+    """Damage stops the work, but for the torn first and last frames of a recording off the air."""
+    step = int(source.time_base / source.tick)
+    with open_input(source.path) as container:
+        stream = container.streams[source.stream]
+        assert isinstance(stream, av.VideoStream)
+        decoder = decoder_of(stream)
+        decoder.thread_type = av.codec.context.ThreadType.AUTO
+        if decoder.name == "hevc" and not source.salvage:
+            decoder.options = {"err_detect": "explode"}  # or it skips what it cannot parse, in silence
+        if entry is not None:
+            # Broadcast streams seek by decoding time, and to any packet.
+            early = Fraction(2 if is_broadcast(container) else 0)
+            container.seek(entry // step - int(early / source.time_base), stream=stream)
+        packets = (packet for packet in Packets(container) if packet.stream_index == source.stream and packet.size)
+        torn_ends, started = is_broadcast(container), False
+        last = entry or source.zero
+        final = int(source.times[-1]) - NEIGHBOURS * source.period
+        for picture in _pictures(decoder, packets):
+            if picture is not None:
+                time = picture.best_effort_timestamp
+                last = last if time is None else time * step
+                if entry is not None and not started and last > entry:
+                    yield from _decoded(source, None, since)  # the file's index misled
+                    return
+            if picture is None or picture.is_corrupt:
+                unwanted = since is not None and last < since - NEIGHBOURS * source.period
+                torn = torn_ends and (not started or (source.end is None and last >= final))
+                if not (source.salvage or unwanted or torn):
+                    raise faulty(source.path, f"its video is damaged near {source.clock(last)}")
+            if picture is not None:
+                started = True
+                yield picture
+
+
+def _pictures(decoder: av.VideoCodecContext, packets: Iterable[av.Packet]) -> Iterator[av.VideoFrame | None]:
+    """None stands for what could not be read."""
+    try:
+        for packet in packets:
+            try:
+                yield from decoder.decode(packet)
+            except av.FFmpegError:
+                yield None
+    except av.InvalidDataError:
+        yield None
+    try:
+        yield from decoder.decode(None)
+    except av.FFmpegError:
+        yield None
+
+
+def _timed(pictures: Iterable[av.VideoFrame], source: Source) -> Iterator[Frame]:
+    """A frame lasts until the next. One with no time, or none later than the last, follows on."""
+    step = int(source.time_base / source.tick)
+    held: Frame | None = None
+    for picture in chain(pictures, [None]):
+        if picture is None:
+            break
+        stated = picture.best_effort_timestamp
+        start = (held.end if held else source.zero) if stated is None else stated * step
+        if held:
+            start = max(start, held.start + 4)
+            yield replace(held, end=start)
+        interlaced = picture.interlaced_frame or source.field_order != "auto"
+        held = Frame(_planar(picture), start, start + (picture.duration * step or source.period), interlaced)
+    if held:
+        yield held
+
+
+def _planar(picture: av.VideoFrame) -> av.VideoFrame:
+    name = Layout.holding(picture.format).name
+    if picture.format.name.replace("yuvj", "yuv") != name:
+        exact = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+        picture = picture.reformat(format=name, interpolation=exact)
+    if picture.planes[0].line_size < 0:  # stored from the bottom up, as in old AVI files
+        picture.make_writable()
+    return picture

@@ -1,0 +1,191 @@
+"""What a film is: its picture stream, size, pixel shape, orientation and colours."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+from math import ceil
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+
+from himamba_cli.errors import HimambaError
+from himamba_cli.video import pixels
+from himamba_cli.video.containers import describe, open_input
+from himamba_cli.video.pixels import UNSPECIFIED, Coding, Layout
+from himamba_cli.video.survey import Survey, clock, file_start, survey
+
+Size = tuple[int, int]  # height, width
+
+STILLS = Disposition.attached_pic | Disposition.timed_thumbnails
+FULL_RANGE = 2
+LARGEST_SIDE = 16384
+
+
+@dataclass(frozen=True)
+class Source:
+    """Times are in ticks, which are fine enough to place a field between two frames."""
+
+    path: Path
+    stream: int
+    survey: Survey
+    tick: Fraction
+    time_base: Fraction  # of the stream
+    zero: int  # where a player's clock starts
+    times: np.ndarray  # of the frames to upscale, as far as packets tell
+    start: int | None
+    end: int | None
+    period: int  # the usual time from one frame to the next
+    size: Size  # the largest in the film
+    pixel_shapes: dict[Size, Fraction]
+    crop: tuple[int, ...]  # left, right, top, bottom
+    coding: Coding
+    tags: tuple[int, int, int]  # matrix, primaries and transfer, as stated
+    interlaced: bool
+    field_order: str  # for codecs whose frames do not tell: tff or bff; otherwise auto
+    side_data: dict[str, bytes]  # of the first frame
+    description: str
+    salvage: bool
+
+    @property
+    def pixel_shape(self) -> Fraction:
+        return self.pixel_shapes[self.size]
+
+    @property
+    def display_matrix(self) -> list[int] | None:
+        stored = self.side_data.get("DISPLAYMATRIX")
+        return np.frombuffer(stored, np.int32).tolist() if stored else None
+
+    @property
+    def is_sideways(self) -> bool:
+        matrix = self.display_matrix
+        return matrix is not None and abs(matrix[1]) > abs(matrix[0])
+
+    def clock(self, time: int) -> str:
+        return clock(max(time - self.zero, 0) * self.tick)
+
+
+def faulty(path: Path, fault: str) -> HimambaError:
+    return HimambaError(f"{path}: {fault}; --salvage upscales what can still be read")
+
+
+def decoder_of(stream: av.VideoStream) -> av.VideoCodecContext:
+    """FFmpeg's own VP8 and VP9 decoders drop alpha."""
+    decoder = stream.codec_context
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    if tags.get("alpha_mode") == "1" and decoder.name in ("vp8", "vp9"):
+        stated, decoder = decoder, av.CodecContext.create("libvpx-vp9" if decoder.name == "vp9" else "libvpx", "r")
+        for name in ("colorspace", "color_primaries", "color_trc", "color_range"):
+            setattr(decoder, name, getattr(stated, name))
+    return decoder
+
+
+def _main_stream(path: Path, container: InputContainer) -> av.VideoStream:
+    if container.format.name.endswith("_pipe"):
+        raise HimambaError(f"{path}: a picture, not a video; use `himamba upscale`")
+    streams = [stream for stream in container.streams.video if not stream.disposition & STILLS]
+    if not streams:
+        raise HimambaError(f"{path}: the file has no video")
+    stream = max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
+    if stream.codec_context is None:
+        raise HimambaError(f"{path}: its video is in a codec that cannot be decoded, or is encrypted")
+    if max(stream.width, stream.height) > LARGEST_SIDE:
+        raise HimambaError(f"{path}: {stream.width}x{stream.height} is past the limit of {LARGEST_SIDE} pixels a side")
+    return stream
+
+
+def _sample_frames(stream: av.VideoStream, found: Survey) -> list[tuple[av.VideoFrame, Fraction]]:
+    """A frame of each size and scan that the sampled keyframes show, with its pixel shape."""
+    decoder, kinds = decoder_of(stream), {}
+    stated_size, stated_shape = (stream.height, stream.width), stream.sample_aspect_ratio
+    decoder.flags2 |= av.codec.context.Flags2.show_all
+    for packet in found.samples[: 1 if decoder.codec.intra_only else None]:
+        with suppress(av.FFmpegError):
+            for frame in decoder.decode(packet) + decoder.decode(None):
+                size = frame.height, frame.width
+                shape = stated_shape if size == stated_size else decoder.sample_aspect_ratio
+                kinds.setdefault((size, frame.interlaced_frame), (frame, shape or Fraction(1)))
+        decoder.flush_buffers()
+    return list(kinds.values())
+
+
+def _coding(frame: av.VideoFrame, description: str) -> Coding:
+    layout = Layout.holding(frame.format)
+    full = frame.color_range == FULL_RANGE or (not frame.color_range and layout.sampling in ("rgb", "grey"))
+    matrix = frame.colorspace
+    if matrix in (pixels.IDENTITY, UNSPECIFIED, 3):
+        matrix = pixels.SMPTE170M if pixels.is_standard_definition(frame.height, frame.width) else pixels.BT709
+    siting = re.search(rf"[(, ]({'|'.join(pixels.SITINGS)})\)", description)
+    return Coding(layout, matrix, full or layout.sampling == "rgb", siting[1] if siting else "left")
+
+
+def _field_order(stream: av.VideoStream, frame: av.VideoFrame) -> str:
+    if frame.interlaced_frame or not (stream.codec_context.codec.intra_only or stream.codec_context.codec.lossless):
+        return "auto"
+    if stream.codec_context.name == "h264":
+        return "auto"
+    return {2: "tff", 3: "bff", 4: "tff", 5: "bff"}.get(stream.codec_context.field_order, "auto")
+
+
+def probe(
+    path: Path,
+    start: Fraction | None = None,
+    duration: Fraction | None = None,
+    *,
+    salvage: bool = False,
+    progress: Callable[[float], None] = lambda share: None,
+) -> Source:
+    """`start` and `duration` are in seconds. A file that is not whole is refused, unless it is to be salvaged."""
+    with open_input(path) as container:
+        stream = _main_stream(path, container)
+        assert stream.time_base
+        zero, description = file_start(container), describe(stream)
+        first = zero + start if start else None
+        last = zero + (start or 0) + duration if duration else None
+        found = survey(path, stream, first, last, progress)
+        if found.fault and not salvage:
+            raise faulty(path, found.fault)
+        samples = _sample_frames(stream, found)
+        if not samples:
+            raise HimambaError(f"{path}: no frame of its video can be decoded; it is damaged or encrypted")
+
+        tick = Fraction(1, stream.time_base.denominator * ceil(10_000 / stream.time_base.denominator))
+        times = np.unique(np.asarray(found.times)) * int(stream.time_base / tick)
+        period = int(np.median(np.diff(times))) if len(times) > 1 else round(1 / (stream.guessed_rate or 25) / tick)
+        start_tick, end_tick = (None if time is None else ceil(time / tick) for time in (first, last))
+        wanted = times[slice(*(None if t is None else times.searchsorted(t) for t in (start_tick, end_tick)))]
+        if not len(wanted):
+            length = clock((int(times[-1]) + period) * tick - zero)
+            raise HimambaError(f"{path}: no frame lies in the part asked for; the film is {length} long")
+
+        cropping = re.search(r"Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", description, re.IGNORECASE)
+        left, right, top, bottom = crop = tuple(map(int, cropping.groups())) if cropping else (0, 0, 0, 0)
+        shapes = {(f.height - top - bottom, f.width - left - right): shape for f, shape in samples}
+        frame = max((frame for frame, _ in samples), key=lambda frame: frame.height * frame.width)
+        field_order = _field_order(stream, frame)
+        return Source(
+            path=path,
+            stream=stream.index,
+            survey=found,
+            tick=tick,
+            time_base=stream.time_base,
+            zero=round(zero / tick),
+            times=wanted,
+            start=start_tick,
+            end=end_tick,
+            period=period,
+            size=(frame.height - top - bottom, frame.width - left - right),
+            pixel_shapes=shapes,
+            crop=crop,
+            coding=_coding(frame, description),
+            tags=(frame.colorspace, frame.color_primaries, frame.color_trc),
+            interlaced=field_order != "auto" or samples[0][0].interlaced_frame,
+            field_order=field_order,
+            side_data={kind.name: bytes(data) for kind, data in samples[0][0].side_data.items()},
+            description=description,
+            salvage=salvage,
+        )
