@@ -1,5 +1,66 @@
-"""`himamba train`."""
+"""`himamba train`"""
+
+import shlex
+from pathlib import Path, PureWindowsPath
+from typing import Annotated
+
+import typer
+
+from himamba_cli.commands import options
+from himamba_cli.commands.console import printable, results
 
 
-def train() -> None:
-    raise NotImplementedError
+def train(
+    recipe: Annotated[
+        str,
+        typer.Argument(
+            metavar="RECIPE",
+            help="A TOML file, or a bundled recipe such as finetune, fast, photo, smoke or lightweight_x2.",
+        ),
+    ],
+    data: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--data", metavar="PATH", help="A folder or zip of pictures, in place of the recipe's. May be repeated."
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="FOLDER",
+            help="Where the run is kept. Give it to -m afterwards.",
+            show_default="runs/RECIPE",
+        ),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Change a key of the recipe, as in budget.minutes=10. May be repeated."
+        ),
+    ] = None,
+    device: options.Device = None,
+    backend: options.Backend = "auto",
+) -> None:
+    """Train or fine-tune a model. Ctrl-C saves first, and the same command goes on from there."""
+    from himamba_cli.training.recipe_files import load_recipe
+
+    loaded = load_recipe(recipe, settings or (), data or ())
+
+    from himamba_cli.commands.training_view import TrainingView, scores
+    from himamba_cli.training import run
+    from himamba_cli.training.processes import Processes
+
+    folder = out or Path("runs", PureWindowsPath(recipe).name.lower().removesuffix(".toml"))
+    leads = Processes().leads
+    progress, stopped_by = run.train(loaded, folder, TrainingView(silent=not leads), device, backend)
+    if leads:
+        ending = "Stopped, and the same command goes on," if stopped_by else "Finished"
+        for line in (
+            f"{ending} at step {progress.step:,}. Held out (and above bicubic): {scores(progress)}",
+            f"Use the weights with -m {shlex.quote(str(folder))}",
+        ):
+            results.print(printable(line), soft_wrap=True)
+    if stopped_by:
+        raise typer.Exit(128 + stopped_by)

@@ -1,0 +1,1 @@
+"""`himamba train`: recipes, data, degradations, losses and the loop."""

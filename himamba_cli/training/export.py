@@ -1,0 +1,91 @@
+"""A folder to upload to the Hub: the weights and their card, with no picture, file name or local path."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from himamba_cli.files import written_whole
+from himamba_cli.models.catalogue import CATALOGUE, EXPORT
+from himamba_cli.models.network import Network
+from himamba_cli.models.weights import save_weights
+from himamba_cli.training.progress import Progress
+from himamba_cli.training.recipe import LossSettings, Recipe
+from himamba_cli.training.recipe_files import PLACES
+from himamba_cli.training.sources import DATA_SETS
+
+CARD = """\
+---
+library_name: himamba
+pipeline_tag: {pipeline}
+tags:
+- super-resolution
+- {architecture}
+---
+
+# {title} {scales}
+
+Weights for himamba, with {parameters:,} parameters. Give it this repository's name, or the weights file:
+
+```
+himamba {command} -s {scale} -m OWNER/NAME
+```
+
+## Scores
+
+PSNR in dB on the middle of held-out pictures, degraded as in training.
+
+| Scale | Bicubic | These weights |
+|---|---|---|
+{scores}
+
+## Training
+
+{steps:,} steps in {minutes:,.1f} minutes{unfinished}, on {data}.
+The terms of that data may limit how these weights can be used.
+
+```toml
+{recipe}
+```
+"""
+
+
+def export(network: Network, recipe: Recipe, data: str, progress: Progress, folder: Path) -> None:
+    save_weights(network, folder / EXPORT)
+    spent, latest = recipe.budget.spent(progress.step, progress.seconds), progress.rows[-1].psnr
+    card = CARD.format(
+        pipeline="video-to-video" if network.temporal else "image-to-image",
+        architecture=recipe.model.architecture,
+        title="VSRM" if network.temporal else "Hi-Mamba",
+        scales=", ".join(f"x{scale}" for scale in network.config.scales),
+        parameters=sum(value.numel() for value in network.parameters()),
+        command="video clip.mp4" if network.temporal else "upscale photo.png",
+        scale=max(network.config.scales),
+        scores="\n".join(f"| x{scale} | {progress.bicubic[scale]:.2f} | {latest[scale]:.2f} |" for scale in latest),
+        steps=progress.step,
+        minutes=progress.seconds / 60,
+        unfinished=f" ({spent:.0%} of the budget)" if spent < 1 else "",
+        data=data,
+        recipe=public_recipe(recipe),
+    )
+    with written_whole((folder / EXPORT).with_name("README.md")) as partial:
+        partial.write_text(card, "utf-8")
+
+
+def public_recipe(recipe: Recipe) -> str:
+    """The recipe as TOML, with "private" for whatever names something other than ours or a public data set."""
+    public = {"samples", *DATA_SETS, LossSettings(l1=1).perceptual_model, *(entry.name.lower() for entry in CATALOGUE)}
+
+    def written(value: Any, is_place: bool) -> str:
+        if isinstance(value, dict):
+            return "{ " + ", ".join(f"{key} = {written(inner, is_place)}" for key, inner in value.items()) + " }"
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(written(item, is_place) for item in value)}]"
+        return json.dumps("private" if is_place and value.lower() not in public else value)
+
+    tables = recipe.model_dump(exclude_defaults=True, exclude_none=True)
+    lines = [f"{key} = {value}" for key, value in tables.items() if not isinstance(value, dict)]
+    for name, table in tables.items():
+        if isinstance(table, dict) and table:
+            lines += ["", f"[{name}]"]
+            lines += [f"{key} = {written(x, f'{name}.{key}' in (*PLACES, 'data.pairs'))}" for key, x in table.items()]
+    return "\n".join(lines).strip()

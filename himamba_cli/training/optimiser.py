@@ -1,0 +1,125 @@
+"""Muon for matrices, Adam for the rest, and an average of the weights.
+
+All parameters lie end to end in one vector, matrices of one shape together, so that a step is a few dozen operations
+however many parameters there are. A step reads no value back: one that is skipped multiplies every change by zero.
+"""
+
+import math
+from fnmatch import fnmatchcase
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from himamba_cli.training.precision import has_bfloat16
+from himamba_cli.training.recipe import OptimiserSettings
+
+WEIGHTS, AVERAGE, MOMENTUM, VARIANCE = range(4)  # the rows of `Optimiser.state`
+MUON_MOMENTUM = 0.95
+SLOWEST_DECAY = -2.3  # the least A_log: it bounds a scan's states, which half precision must hold
+
+
+class Optimiser:
+    def __init__(self, network: nn.Module, settings: OptimiserSettings):
+        self._settings = settings
+        trained = {name: value for name, value in network.named_parameters() if value.requires_grad}
+        shapes = {name: self._matrix_shape(name, value) for name, value in trained.items()}
+        self.names = sorted(trained, key=lambda name: shapes[name])  # Adam's come first
+        self.parameters = [trained[name] for name in self.names]
+        self._sizes = [value.numel() for value in self.parameters]
+        self._stacks = [(len(list(names)), *shape) for shape, names in groupby(self.names, shapes.__getitem__) if shape]
+        self._adam = sum(trained[name].numel() for name in self.names if not shapes[name])
+
+        weights = torch.cat([value.detach().flatten() for value in self.parameters])
+        self.state = torch.stack([weights, weights, torch.zeros_like(weights), torch.zeros_like(weights)])
+        self.steps = weights.new_zeros(())  # those not skipped
+        self._weights = list(self.by_name(self.state[WEIGHTS]).values())
+        rates = [self._rate(name, trained[name], shapes[name]) for name in self.names]
+        self._rates, decays, self._floors = (
+            torch.tensor(values).repeat_interleave(torch.tensor(self._sizes)).to(weights.device)
+            for values in (
+                [
+                    rate * (0.2 * math.sqrt(max(shapes[n])) if shapes[n] else 1)
+                    for n, rate in zip(self.names, rates, strict=True)
+                ],
+                [rate * settings.decay for rate in rates],
+                [SLOWEST_DECAY if name.endswith("A_log") else -math.inf for name in self.names],
+            )
+        )
+        self._decays = decays[self._adam :]
+        self._muon_dtype = torch.bfloat16 if has_bfloat16(weights.device) else torch.float32
+
+    def by_name(self, vectors: Tensor) -> dict[str, Tensor]:
+        """Views of each parameter's part of the last dimension."""
+        parts = zip(self.names, self.parameters, vectors.split(self._sizes, -1), strict=True)
+        return {name: part.view(*vectors.shape[:-1], *value.shape) for name, value, part in parts}
+
+    def gradient(self, loss: Tensor, retain_graph: bool = False) -> Tensor:
+        parts = torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, materialize_grads=True)
+        return torch.cat([part.reshape(-1) for part in parts])
+
+    @torch.no_grad()
+    def step(self, gradient: Tensor, pace: Tensor, sound: Tensor) -> None:
+        """`pace` multiplies the rates. Unless `sound` is true, nothing changes."""
+        settings, adam, on = self._settings, self._adam, sound.float()
+        weights, average, momentum, variance = self.state
+        if settings.clip:
+            gradient = gradient * (settings.clip / gradient.norm()).clamp(max=1)
+        gradient = torch.where(sound, gradient, 0)
+        self.steps += on
+        steps, (first, second) = self.steps.clamp(min=1), settings.betas
+        mean = momentum[:adam].lerp_(gradient[:adam], (1 - first) * on) / (1 - first**steps)
+        square = variance[:adam].lerp_(gradient[:adam].square(), (1 - second) * on) / (1 - second**steps)
+        updates = [mean / (square.sqrt_() + 1e-10)]
+        ahead = gradient[adam:].lerp(momentum[adam:].lerp_(gradient[adam:], (1 - MUON_MOMENTUM) * on), MUON_MOMENTUM)
+        for stack, part in zip(self._stacks, ahead.split([*map(math.prod, self._stacks)]), strict=False):
+            updates.append(orthogonalised(part.view(stack), self._muon_dtype).reshape(-1))
+        change = torch.cat(updates).mul_(self._rates)
+        change[adam:].addcmul_(weights[adam:], self._decays)
+        weights.addcmul_(change, -pace * on).clamp_(min=self._floors)
+        # Early on the average forgets faster, or it would stay near the start for a whole short run.
+        average.lerp_(weights, (1 - ((1 + steps) / (10 + steps)).clamp(max=settings.average)) * on)
+        self.publish()
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Give the network the weights that `state` holds."""
+        torch._foreach_copy_(list(self.parameters), self._weights)
+
+    def _is_slow(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self._settings.slow)
+
+    def _matrix_shape(self, name: str, value: Tensor) -> tuple[int, ...]:
+        """Rows and columns if Muon takes it: a dense layer's weight, but not the one that sets a scan's step."""
+        dense = name.endswith("weight") and value.ndim > 1 and min(value.shape[:2]) > 1 and "dt_proj" not in name
+        return (len(value), value[0].numel()) if self._settings.muon and dense and not self._is_slow(name) else ()
+
+    def _rate(self, name: str, value: Tensor, matrix: tuple[int, ...]) -> float:
+        if matrix:
+            return self._settings.muon * (0.3 if value[0, 0].numel() > 1 else 1)  # convolutions go slower
+        return self._settings.adam * (self._settings.slow_share if self._is_slow(name) else 1)
+
+
+def orthogonalised(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Muon's five Newton-Schulz steps on a stack of matrices, which bring their singular values near 1."""
+    _, rows, columns = matrices.shape
+    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
+    if dtype != torch.float32:
+        x = F.pad(x, (0, -columns % 8, 0, -rows % 8))  # for the tensor cores
+    x = (x.mT if rows > columns else x).contiguous()
+    for _ in range(5):
+        square = torch.bmm(x, x.mT)
+        x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return (x.mT if rows > columns else x)[:, :rows, :columns].float()
+
+
+def scheduled(settings: OptimiserSettings, step: int, spent: float) -> float:
+    """The share of the full rates for a step, when `spent` of the budget is gone."""
+    share = {
+        "linear": min((1 - spent) / 0.8, 1),
+        "cosine": 0.0005 + 0.9995 * (1 + math.cos(math.pi * spent)) / 2,
+        "halving": 0.5 ** sum(spent >= milestone for milestone in (0.5, 0.8, 0.9, 0.95)),
+        "constant": 1,
+    }[settings.schedule]
+    return min(share, (step + 1) / max(settings.warm_up, 1))

@@ -1,0 +1,80 @@
+"""The distance between two pictures' features in a pretrained ResNet, run straight from its weights file."""
+
+from itertools import count, takewhile
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from himamba_cli.errors import HimambaError
+from himamba_cli.models import hub
+from himamba_cli.training.precision import autocast
+
+STAGES = 3  # the fourth sees objects, not texture
+IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Perceptual:
+    """`model` is a safetensors file or a Hub repository, with a plain ResNet under timm's and torchvision's names."""
+
+    def __init__(self, model: str, device: torch.device):
+        address = None if Path(model).exists() else hub.parse(model)
+        self._mean, self._deviation = torch.tensor([IMAGENET_MEAN, IMAGENET_DEVIATION], device=device)[..., None, None]
+        try:
+            self._layers = _folded(load_file(hub.download(address) if address else model), device)
+            self._features(torch.zeros(1, 3, 8, 8, device=device))
+        except (OSError, SafetensorError, KeyError, RuntimeError) as error:
+            raise HimambaError(
+                f"{model}: not the safetensors of a plain ResNet; set loss.perceptual_model to one, "
+                "such as timm/resnet50.a1_in1k"
+            ) from error
+
+    def __call__(self, output: Tensor, target: Tensor) -> Tensor:
+        """The mean L1 distance over the stages, each relative to the size of the target's features."""
+        with autocast(output.device):
+            with torch.no_grad():
+                wanted = self._features(target)
+            pairs = zip(self._features(output), wanted, strict=True)
+        return torch.stack([(x - y).abs().float().mean() / (y.abs().float().mean() + 1e-6) for x, y in pairs]).mean()
+
+    def _features(self, pictures: Tensor) -> list[Tensor]:
+        """The stem's and each stage's, before the ReLU, which would hide most of them."""
+        x = ((pictures - self._mean) / self._deviation).contiguous(memory_format=torch.channels_last)
+        features = [self._conv(x, "conv1", 2)]
+        x = F.max_pool2d(features[0], 3, 2, 1)
+        for stage in range(1, STAGES + 1):
+            names = (f"layer{stage}.{index}" for index in count(1))
+            x = self._block(F.relu(x), f"layer{stage}.0", 1 if stage == 1 else 2)
+            for name in takewhile(lambda name: f"{name}.conv1" in self._layers, names):
+                x = self._block(F.relu(x), name, 1)
+            features.append(x)
+        return features
+
+    def _block(self, x: Tensor, name: str, stride: int) -> Tensor:
+        bottleneck = f"{name}.conv3" in self._layers
+        y = F.relu(self._conv(x, f"{name}.conv1", 1 if bottleneck else stride))
+        y = self._conv(y, f"{name}.conv2", stride if bottleneck else 1)
+        if bottleneck:
+            y = self._conv(F.relu(y), f"{name}.conv3", 1)
+        shortcut = f"{name}.downsample.0"
+        return y + (self._conv(x, shortcut, stride) if shortcut in self._layers else x)
+
+    def _conv(self, x: Tensor, name: str, stride: int) -> Tensor:
+        weight, bias = self._layers[name]
+        return F.conv2d(x, weight, bias, stride, weight.shape[-1] // 2)
+
+
+def _folded(state: dict[str, Tensor], device: torch.device) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each convolution with its batch norm inside it."""
+    layers = {}
+    for key, weight in state.items():
+        if weight.ndim == 4:
+            name = key.removesuffix(".weight")
+            norm = name.replace("conv", "bn").replace("downsample.0", "downsample.1")
+            gain = state[f"{norm}.weight"].float() / (state[f"{norm}.running_var"].float() + 1e-5).sqrt()
+            bias = state[f"{norm}.bias"] - state[f"{norm}.running_mean"] * gain
+            layers[name] = (weight * gain[:, None, None, None]).to(device), bias.to(device)
+    return layers
