@@ -18,28 +18,41 @@ class Format:
     suffixes: tuple[str, ...]
     signature: bytes
     longest_side: int
+    holds: str  # of: alpha (on or off), soft (alpha), frames, pages, hdr, icc, exif (and XMP), iptc, text
     depths: tuple[int, ...] = (8,)
-    alpha: bool = True
-    frames: bool = False
-    pages: bool = False
-    profile: bool = True
-    tags: bool = True
-    hdr: bool = False
+    quality: int | None = None  # the default when it is lossy
+
+    def can(self, ability: str) -> bool:
+        return ability in self.holds.split()
+
+    @property
+    def codec(self) -> str:
+        return {".jpg": "jpeg", ".tif": "tiff"}.get(self.suffixes[0], self.suffixes[0][1:])
 
 
-PNG = Format("PNG", (".png", ".apng"), rb"\x89PNG\r\n\x1a\n", 1_000_000, (8, 16), frames=True, hdr=True)
-TIFF = Format("TIFF", (".tif", ".tiff"), rb"II[*+]\0|MM\0[*+]", 10_000_000, (8, 16, 32), pages=True)
-JPEG = Format("JPEG", (".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8\xff", 65_500, alpha=False)
-WEBP = Format("WebP", (".webp",), rb"RIFF....WEBP", 16_383, frames=True)
-AVIF = Format("AVIF", (".avif",), rb"....ftyp(....){0,12}?avi[fs]", 16_384, (8, 10, 12), frames=True, hdr=True)
+PNG = Format(
+    "PNG", (".png", ".apng"), rb"\x89PNG\r\n\x1a\n", 1_000_000, "alpha soft frames hdr icc exif iptc text", (8, 16)
+)
+TIFF = Format(
+    "TIFF", (".tif", ".tiff"), rb"II[*+]\0|MM\0[*+]", 10_000_000, "alpha soft pages icc exif iptc", (8, 16, 32)
+)
+JPEG = Format("JPEG", (".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8\xff", 65_500, "icc exif iptc text", quality=95)
+WEBP = Format("WebP", (".webp",), rb"RIFF....WEBP", 16_383, "alpha soft frames icc exif", quality=95)
+AVIF = Format(
+    "AVIF", (".avif",), rb"....ftyp(....){0,12}?avi[fs]", 16_384, "alpha soft frames hdr icc exif", (8, 10, 12), 90
+)
 HEIC = Format(
-    "HEIC", (".heic", ".heif", ".hif"), rb"....ftyp(....){0,12}?hei[cxms]", 32_768, (8, 10, 12), pages=True, hdr=True
+    "HEIC",
+    (".heic", ".heif", ".hif"),
+    rb"....ftyp(....){0,12}?hei[cxms]",
+    32_768,
+    "alpha soft pages hdr icc exif",
+    (8, 10, 12),
+    70,
 )
-GIF = Format("GIF", (".gif",), rb"GIF8[79]a", 65_535, frames=True, profile=False, tags=False)
-BMP = Format(
-    "BMP", (".bmp", ".dib"), rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", 32_767, profile=False, tags=False
-)
-JXL = Format("JPEG XL", (".jxl",), rb"\xff\x0a|\0\0\0\x0cJXL ", 65_535, (8, 16))
+GIF = Format("GIF", (".gif",), rb"GIF8[79]a", 65_535, "alpha frames text")
+BMP = Format("BMP", (".bmp", ".dib"), rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", 32_767, "alpha soft")
+JXL = Format("JPEG XL", (".jxl",), rb"\xff\x0a|\0\0\0\x0cJXL ", 65_535, "alpha soft icc exif", (8, 16), 95)
 # TGA has no signature: this is a header whose every field is one that the format allows.
 TGA = Format(
     "TGA",
@@ -47,8 +60,7 @@ TGA = Format(
     rb".(\0[\x02\x03\x0a\x0b]....[\0\x0f\x10\x18\x20]|\x01[\x01\x09]....[\x0f\x10\x18\x20]).{8}[\x08\x0f\x10\x18\x20]"
     rb"[\0\x01\x08\x10\x11\x18\x20\x21\x28\x30\x31\x38]",
     65_535,
-    profile=False,
-    tags=False,
+    "alpha soft",
 )
 FORMATS = (PNG, TIFF, JPEG, WEBP, AVIF, HEIC, GIF, BMP, JXL, TGA)
 BY_SUFFIX = {suffix: format for format in FORMATS for suffix in format.suffixes}

@@ -1,0 +1,18 @@
+"""Pixels from Pillow, for the formats that the libvips wheel lacks."""
+
+import numpy as np
+from PIL import Image
+
+
+def pixels_of(image: Image.Image) -> np.ndarray:
+    """With one to four channels; a palette of greys is grey."""
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    array = np.asarray(image.convert(mode + "A" * image.has_transparency_data))
+    if image.mode == "P" and (array[..., :1] == array[..., 1:3]).all():
+        array = array[..., 2:]
+    return array.reshape(image.height, image.width, -1)
+
+
+def blue_first(band: np.ndarray) -> np.ndarray:
+    """The order in which BMP and TGA store channels. Grey with alpha becomes colour with alpha."""
+    return band[..., {1: [0], 2: [0, 0, 0, 1], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[band.shape[2]]]
