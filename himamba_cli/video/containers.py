@@ -10,7 +10,6 @@ from pathlib import Path
 import av
 from av.container import InputContainer
 from av.format import Flags
-from av.stream import Stream
 
 from himamba_cli.errors import HimambaError
 
@@ -20,6 +19,9 @@ DEMUXERS = ",".join(sorted(av.formats_available - NOT_FILMS))
 
 # A broadcast or disc clock that leaves these bounds, in seconds, was restarted. FFmpeg's command line agrees.
 JUMP_BACK, JUMP_AHEAD = Fraction(-1, 10), 10
+
+# A DVD lists no streams: its subtitles are found only when the first of them comes, minutes in.
+DEEP_PROBE = {"probesize": "200M", "analyzeduration": "600M"}
 
 LOG = threading.Lock()
 
@@ -36,7 +38,11 @@ def open_input(path: Path) -> InputContainer:
         raise HimambaError(f"{path}: the file is empty")
     options = {"protocol_whitelist": "file", "format_whitelist": DEMUXERS, "fflags": "-genpts", "scan_all_pmts": "1"}
     try:
-        return av.open(local(path), container_options=options, metadata_errors="surrogateescape")
+        container = av.open(local(path), container_options=options, metadata_errors="surrogateescape")
+        if container.format.name != "mpeg":
+            return container
+        container.close()
+        return av.open(local(path), container_options=options | DEEP_PROBE, metadata_errors="surrogateescape")
     except PermissionError as error:
         raise HimambaError(f"{path}: permission denied") from error
     except av.ArgumentError as error:
@@ -62,12 +68,11 @@ def logged(level: int) -> Iterator[list[tuple[int, str, str]]]:
             av.logging.set_level(before)
 
 
-def describe(stream: Stream) -> str:
-    """FFmpeg's lines on a stream and its side data. PyAV has no property for chroma siting or cropping."""
+def outline(container: InputContainer) -> dict[int, str]:
+    """FFmpeg's lines on each stream and its side data. PyAV has no property for chroma siting or cropping."""
     with logged(av.logging.VERBOSE):
-        text = stream.container.dumps_format()
-    block = re.search(rf"^  Stream #0:{stream.index}\b.*\n(?:    .*\n)*", text, re.MULTILINE)
-    return re.sub(r"    Metadata:\n(?:      .*\n)*", "", block[0]) if block else ""
+        text = re.sub(r"    Metadata:\n(?:      .*\n)*", "", container.dumps_format())
+    return {int(block[1]): block[0] for block in re.finditer(r"^  Stream #0:(\d+).*\n(?:    .*\n)*", text, re.M)}
 
 
 def is_broadcast(container: InputContainer) -> bool:

@@ -19,6 +19,7 @@ class Frame:
     start: int
     end: int
     interlaced: bool = False
+    has_captions: bool = False  # among the picture's side data
 
 
 def without_pulldown(frames: Iterable[Frame], tick: Fraction) -> Iterator[Frame]:
@@ -38,7 +39,7 @@ def without_pulldown(frames: Iterable[Frame], tick: Fraction) -> Iterator[Frame]
             elif fields(before) == 3 and fields(frame) == 2:
                 yield replace(frame, start=frame.start - round(field / 2), interlaced=False)
             else:
-                yield replace(frame, interlaced=False) if fields(frame) == 3 == fields(after) + 1 else frame
+                yield frame
         before, frame = frame, after
 
 
@@ -49,25 +50,29 @@ def deinterlaced(frames: Iterable[Frame], field_order: str) -> Iterator[Frame]:
         return (frame.picture.width, frame.picture.height, frame.picture.format.name) if frame.interlaced else None
 
     for interlaced, run in groupby(frames, kind):
-        yield from _fields(run, field_order, *interlaced) if interlaced else run
+        yield from _fields(run, field_order) if interlaced else run
 
 
-def _fields(frames: Iterable[Frame], field_order: str, width: int, height: int, format: str) -> Iterator[Frame]:
+def filter_for(picture: av.VideoFrame, name: str, **options: str) -> av.filter.Graph:
     graph = av.filter.Graph()
-    graph.link_nodes(
-        graph.add_buffer(width=width, height=height, format=av.VideoFormat(format), time_base=Fraction(1)),
-        graph.add("bwdif", mode="send_field", parity=field_order, deint="all"),
-        graph.add("buffersink"),
-    ).configure()
-    spans: deque[tuple[int, int]] = deque()
-    for frame in chain(frames, [None]):
+    source = graph.add_buffer(width=picture.width, height=picture.height, format=picture.format, time_base=Fraction(1))
+    graph.link_nodes(source, graph.add(name, **options), graph.add("buffersink")).configure()
+    return graph
+
+
+def _fields(frames: Iterator[Frame], field_order: str) -> Iterator[Frame]:
+    first = next(frames)
+    graph = filter_for(first.picture, "bwdif", mode="send_field", parity=field_order, deint="all")
+    spans: deque[tuple[int, int, bool]] = deque()
+    for frame in chain([first], frames, [None]):
         if frame:
             middle = (frame.start + frame.end + 1) // 2
-            spans += (frame.start, middle), (middle, frame.end)
+            spans += (frame.start, middle, frame.has_captions), (middle, frame.end, False)
         graph.vpush(frame.picture if frame else None)
         while spans:
             try:
                 picture = graph.vpull()
             except (av.BlockingIOError, av.EOFError):
                 break
-            yield Frame(picture, *spans.popleft())
+            start, end, has_captions = spans.popleft()
+            yield Frame(picture, start, end, has_captions=has_captions)

@@ -1,10 +1,8 @@
 """Decoding: progressive, planar frames whose times rise, and are the same wherever decoding begins."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
-from fractions import Fraction
-from itertools import chain
 from pathlib import Path
 
 import av
@@ -15,7 +13,7 @@ from torch import Tensor
 
 from himamba_cli.video import pixels
 from himamba_cli.video.containers import Packets, is_broadcast, open_input
-from himamba_cli.video.fields import Frame, deinterlaced, without_pulldown
+from himamba_cli.video.fields import Frame, deinterlaced, filter_for, without_pulldown
 from himamba_cli.video.pixels import Coding, Layout
 from himamba_cli.video.source import FULL_RANGE, Source, decoder_of, faulty, probe
 
@@ -54,10 +52,10 @@ def _coding(picture: av.VideoFrame, usual: Coding) -> Coding:
 
 def entry_point(source: Source, time: int, lead: int) -> int | None:
     """The keyframe from which `lead` frames before `time` decode right, or None for the start of the file."""
-    step = int(source.time_base / source.tick)
+    step = source.step
     keyframes = source.survey.keyframes
-    times = np.sort(np.asarray(source.survey.times))
-    needed = times[max(times.searchsorted(time // step) - lead - NEIGHBOURS, 0)]
+    times = source.survey.times
+    needed = times[max(bisect_left(times, time // step) - lead - NEIGHBOURS, 0)]
     index = bisect_right(keyframes, needed) - 1
     return keyframes[index] * step if source.survey.seekable and index > 0 else None
 
@@ -81,7 +79,7 @@ def frames(source: Source, since: int | None = None, lead: int = 0) -> Generator
 
 def _decoded(source: Source, entry: int | None, since: int | None) -> Iterator[av.VideoFrame]:
     """Damage stops the work, but for the torn first and last frames of a recording off the air."""
-    step = int(source.time_base / source.tick)
+    step = source.step
     with open_input(source.path) as container:
         stream = container.streams[source.stream]
         assert isinstance(stream, av.VideoStream)
@@ -91,8 +89,8 @@ def _decoded(source: Source, entry: int | None, since: int | None) -> Iterator[a
             decoder.options = {"err_detect": "explode"}  # or it skips what it cannot parse, in silence
         if entry is not None:
             # Broadcast streams seek by decoding time, and to any packet.
-            early = Fraction(2 if is_broadcast(container) else 0)
-            container.seek(entry // step - int(early / source.time_base), stream=stream)
+            early = int(2 / source.tick) if is_broadcast(container) else 0
+            container.seek((entry - early) // step, stream=stream)
         packets = (packet for packet in Packets(container) if packet.stream_index == source.stream and packet.size)
         torn_ends, started = is_broadcast(container), False
         last = entry or source.zero
@@ -132,18 +130,17 @@ def _pictures(decoder: av.VideoCodecContext, packets: Iterable[av.Packet]) -> It
 
 def _timed(pictures: Iterable[av.VideoFrame], source: Source) -> Iterator[Frame]:
     """A frame lasts until the next. One with no time, or none later than the last, follows on."""
-    step = int(source.time_base / source.tick)
+    step = source.step
     held: Frame | None = None
-    for picture in chain(pictures, [None]):
-        if picture is None:
-            break
+    for picture in pictures:
         stated = picture.best_effort_timestamp
         start = (held.end if held else source.zero) if stated is None else stated * step
         if held:
             start = max(start, held.start + 4)
             yield replace(held, end=start)
         interlaced = picture.interlaced_frame or source.field_order != "auto"
-        held = Frame(_planar(picture), start, start + (picture.duration * step or source.period), interlaced)
+        end = start + (picture.duration * step or source.period)
+        held = Frame(_planar(picture), start, end, interlaced, "A53_CC" in picture.side_data)
     if held:
         yield held
 
@@ -154,5 +151,7 @@ def _planar(picture: av.VideoFrame) -> av.VideoFrame:
         exact = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
         picture = picture.reformat(format=name, interpolation=exact)
     if picture.planes[0].line_size < 0:  # stored from the bottom up, as in old AVI files
-        picture.make_writable()
+        copier = filter_for(picture, "copy")
+        copier.vpush(picture)
+        picture = copier.vpull()
     return picture

@@ -15,7 +15,8 @@ from av.stream import Disposition
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.video import pixels
-from himamba_cli.video.containers import describe, open_input
+from himamba_cli.video.containers import open_input, outline
+from himamba_cli.video.fields import Frame
 from himamba_cli.video.pixels import UNSPECIFIED, Coding, Layout
 from himamba_cli.video.survey import Survey, clock, file_start, survey
 
@@ -34,12 +35,13 @@ class Source:
     stream: int
     survey: Survey
     tick: Fraction
-    time_base: Fraction  # of the stream
+    step: int  # ticks in a unit of the stream's time base
     zero: int  # where a player's clock starts
     times: np.ndarray  # of the frames to upscale, as far as packets tell
     start: int | None
     end: int | None
     period: int  # the usual time from one frame to the next
+    rate: Fraction  # frames a second, for encoders' rate control
     size: Size  # the largest in the film
     pixel_shapes: dict[Size, Fraction]
     crop: tuple[int, ...]  # left, right, top, bottom
@@ -65,8 +67,28 @@ class Source:
         matrix = self.display_matrix
         return matrix is not None and abs(matrix[1]) > abs(matrix[0])
 
+    @property
+    def has_dolby_vision(self) -> bool:
+        return "DOVI" in self.description or "DOVI_RPU_BUFFER" in self.side_data
+
+    @property
+    def frame_count(self) -> int:
+        """Of the output, unless the film mixes interlaced and progressive frames."""
+        return len(self.times) * (2 if self.interlaced else 1)
+
+    def size_of(self, frame: Frame) -> Size:
+        return _cropped(frame.picture, self.crop)
+
+    def aspect_of(self, size: Size) -> float:
+        return float(size[1] * self.pixel_shapes.get(size, self.pixel_shape) / size[0])
+
     def clock(self, time: int) -> str:
         return clock(max(time - self.zero, 0) * self.tick)
+
+
+def _cropped(picture: av.VideoFrame, crop: tuple[int, ...]) -> Size:
+    left, right, top, bottom = crop
+    return picture.height - top - bottom, picture.width - left - right
 
 
 def faulty(path: Path, fault: str) -> HimambaError:
@@ -131,6 +153,15 @@ def _field_order(stream: av.VideoStream, frame: av.VideoFrame) -> str:
     return {2: "tff", 3: "bff", 4: "tff", 5: "bff"}.get(stream.codec_context.field_order, "auto")
 
 
+def _rate(stream: av.VideoStream, times: np.ndarray, period: int, tick: Fraction) -> Fraction:
+    """The stated rate, unless the frames belie it."""
+    usual = 1 / (period * tick)
+    mean = (len(times) - 1) / (int(times[-1] - times[0]) * tick) if len(times) > 1 else usual
+    known = [stream.guessed_rate, stream.average_rate, Fraction(24000, 1001)]
+    stated = (rate for measured in (mean, usual) for rate in known if rate and abs(rate / measured - 1) < 0.02)
+    return next(stated, usual).limit_denominator(1001)
+
+
 def probe(
     path: Path,
     start: Fraction | None = None,
@@ -143,7 +174,7 @@ def probe(
     with open_input(path) as container:
         stream = _main_stream(path, container)
         assert stream.time_base
-        zero, description = file_start(container), describe(stream)
+        zero, description = file_start(container), outline(container)[stream.index]
         first = zero + start if start else None
         last = zero + (start or 0) + duration if duration else None
         found = survey(path, stream, first, last, progress)
@@ -154,7 +185,8 @@ def probe(
             raise HimambaError(f"{path}: no frame of its video can be decoded; it is damaged or encrypted")
 
         tick = Fraction(1, stream.time_base.denominator * ceil(10_000 / stream.time_base.denominator))
-        times = np.unique(np.asarray(found.times)) * int(stream.time_base / tick)
+        step = int(stream.time_base / tick)
+        times = np.unique(found.times) * step
         period = int(np.median(np.diff(times))) if len(times) > 1 else round(1 / (stream.guessed_rate or 25) / tick)
         start_tick, end_tick = (None if time is None else ceil(time / tick) for time in (first, last))
         wanted = times[slice(*(None if t is None else times.searchsorted(t) for t in (start_tick, end_tick)))]
@@ -163,8 +195,8 @@ def probe(
             raise HimambaError(f"{path}: no frame lies in the part asked for; the film is {length} long")
 
         cropping = re.search(r"Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", description, re.IGNORECASE)
-        left, right, top, bottom = crop = tuple(map(int, cropping.groups())) if cropping else (0, 0, 0, 0)
-        shapes = {(f.height - top - bottom, f.width - left - right): shape for f, shape in samples}
+        crop = tuple(map(int, cropping.groups())) if cropping else (0, 0, 0, 0)
+        shapes = {_cropped(frame, crop): shape for frame, shape in samples}
         frame = max((frame for frame, _ in samples), key=lambda frame: frame.height * frame.width)
         field_order = _field_order(stream, frame)
         return Source(
@@ -172,13 +204,14 @@ def probe(
             stream=stream.index,
             survey=found,
             tick=tick,
-            time_base=stream.time_base,
+            step=step,
             zero=round(zero / tick),
             times=wanted,
             start=start_tick,
             end=end_tick,
             period=period,
-            size=(frame.height - top - bottom, frame.width - left - right),
+            rate=_rate(stream, times, period, tick),
+            size=_cropped(frame, crop),
             pixel_shapes=shapes,
             crop=crop,
             coding=_coding(frame, description),

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
+from zlib import crc32
 
 import av
+import numpy as np
 from av.container import InputContainer
 
-from himamba_cli.video.containers import Packets, is_broadcast, logged, packet_time, seconds
+from himamba_cli.video.containers import Packets, is_broadcast, logged, outline, packet_time, seconds
 
 SAMPLED_KEYFRAMES = 8
 FIRST_PACKETS = 4
@@ -23,11 +25,13 @@ INDEXED = ("mov", "matroska")
 class Survey:
     """Times are in the video stream's time base."""
 
-    times: array = field(default_factory=lambda: array("q"))  # of the frames, as stored
+    times: array = field(default_factory=lambda: array("q"))  # of the frames, in order
     keyframes: array = field(default_factory=lambda: array("q"))
     samples: list[av.Packet] = field(default_factory=list)  # keyframes from all over the film
     first_packets: dict[int, list[av.Packet]] = field(default_factory=lambda: defaultdict(list))  # by stream
     seekable: bool = True  # whether a frame has the same time wherever decoding begins
+    checksum: int = 0  # of the video's packets and their times
+    late_streams: int = 0
     fault: str | None = None
 
 
@@ -56,14 +60,14 @@ def survey(
     found, size, main = Survey(), path.stat().st_size, stream.index
     packets = Packets(container)
     reached = file_start(container)
-    latest = corrupt = None
+    latest, corrupt = 0, None
     stride, whole = 1, True
     with logged(av.logging.ERROR) as errors:
         try:
             skip_to(stream, start)
             for packet in packets:
                 index = packet.stream_index
-                if len(found.first_packets[index]) < FIRST_PACKETS and index != main:
+                if index != main and len(found.first_packets[index]) < FIRST_PACKETS:
                     found.first_packets[index].append(packet)
                 if packet.is_corrupt and corrupt is None:
                     corrupt = reached
@@ -71,10 +75,9 @@ def survey(
                 if index != main or packet.is_discard or not packet.size:
                     continue
                 found.seekable &= packet.pts is not None
-                latest = next((t for t in (packet.pts, packet.dts) if t is not None), None) or (
-                    found.times[-1] + (packet.duration or 1) if found.times and packet.pts is None else 0
-                )
+                latest = next(t for t in (packet.pts, packet.dts, latest + (packet.duration or 1)) if t is not None)
                 found.times.append(latest)
+                found.checksum = crc32(packet, found.checksum)
                 if packet.is_keyframe:
                     if len(found.keyframes) % stride == 0:
                         found.samples.append(packet)
@@ -88,7 +91,11 @@ def survey(
         except av.FFmpegError:
             corrupt = reached
 
-    found.seekable &= not packets.clock_jumped and len(set(found.times)) == len(found.times)
+    found.checksum = crc32(found.times, found.checksum)
+    times = np.frombuffer(found.times, np.int64)
+    times.sort()
+    found.seekable &= not packets.clock_jumped and bool(np.diff(times).all())
+    found.late_streams = len(outline(container)) - len(container.streams)
     complaints = [text.strip() for _, component, text in errors if component == container.format.name]
     if whole and _is_cut_off(container, size, reached, complaints):
         found.fault = f"cut off after {clock(reached - file_start(container))}"

@@ -1,0 +1,222 @@
+"""Decoding, upscaling and encoding side by side, a segment at a time, once for each device."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, groupby
+from math import ceil
+from threading import Event
+from time import monotonic
+
+import av
+import numpy as np
+from av.video.frame import PictureType
+from torch import Tensor
+from torch.nn.functional import pad
+
+from himamba_cli.engine import Engine
+from himamba_cli.errors import HimambaError
+from himamba_cli.files import written_whole
+from himamba_cli.video import pixels, reading
+from himamba_cli.video.encoding import Encoding
+from himamba_cli.video.fields import Frame
+from himamba_cli.video.job import BEGINNING, Job, Span
+from himamba_cli.video.planning import Plan
+from himamba_cli.video.segments import SegmentWriter
+from himamba_cli.video.source import Size, Source
+from himamba_cli.video.stages import ahead, behind
+
+# A segment is as long as encoders' usual distance between keyframes, so cutting costs no quality.
+# It ends early, at a multiple of the shortest, rather than hold more than a minute's work.
+LONGEST_SEGMENT, SHORTEST_SEGMENT = 240, 24
+SEGMENT_SECONDS = 60
+DECODED_AHEAD, ENCODED_BEHIND = 8, 12  # frames
+
+
+@dataclass(frozen=True)
+class Upscaled:
+    frame: Frame
+    planes: list[np.ndarray]
+
+
+@dataclass
+class Cut:
+    """The stretch of time that one segment holds. Its end may be brought forward while it is made."""
+
+    start: int
+    end: int
+    seconds: float = 0
+
+
+class Abandoned(Exception):
+    """The other side of the work stopped, and reports why."""
+
+
+def upscale_segments(plan: Plan, job: Job, engines: Sequence[Engine], advance: Callable[[], None]) -> None:
+    """Make every segment that the job lacks. Each engine takes the next one when it is free."""
+    source = plan.source
+    share = SHORTEST_SEGMENT * ceil(source.frame_count / len(engines) / SHORTEST_SEGMENT)
+    step = min(LONGEST_SEGMENT, share) // (2 if source.interlaced else 1)
+    spans = deque(job.remaining(source.times[step::step].tolist()))
+    failed = Event()
+
+    def work(engine: Engine) -> None:
+        try:
+            with (
+                suppress(Abandoned),
+                closing(Reader(source, engine.context)) as reader,
+                behind(partial(encode_segments, plan, job), ENCODED_BEHIND) as encode,
+            ):
+                for item in _upscaled(plan, engine, reader, spans):
+                    if failed.is_set():
+                        raise Abandoned
+                    encode(item)
+                    if isinstance(item, Upscaled):
+                        advance()
+        except BaseException:
+            failed.set()
+            raise
+
+    # The first engine works in the calling thread, where Ctrl-C reaches it at once.
+    with ThreadPoolExecutor(len(engines), "upscale") as threads:
+        others = [threads.submit(work, engine) for engine in engines[1:]]
+        try:
+            work(engines[0])
+            for other in others:
+                other.result()
+        finally:
+            failed.set()
+
+
+class Reader:
+    """Decodes on from one segment to the next, and seeks only to pass over frames."""
+
+    def __init__(self, source: Source, context: int):
+        self.source, self.context = source, context
+        self.recent: deque[Frame] = deque(maxlen=2 * context + 1)
+        self.frames: Generator[Frame, None, None] | None = None
+
+    def around(self, start: int) -> Iterator[Frame]:
+        """The frames from `context` before `start` on."""
+        since = None if start == BEGINNING else start
+        entry = None if since is None else reading.entry_point(self.source, since, self.context)
+        if self.frames is None or (entry is not None and self.recent and entry > self.recent[-1].start):
+            self.close()
+            self.recent.clear()
+            self.frames = ahead(reading.frames(self.source, since, self.context), DECODED_AHEAD)
+        before: deque[Frame] = deque(maxlen=self.context)
+        for frame in chain(list(self.recent), map(self._remembered, self.frames)):
+            if frame.start < start:
+                before.append(frame)
+            else:
+                yield from (*before, frame)
+                before.clear()
+
+    def _remembered(self, frame: Frame) -> Frame:
+        self.recent.append(frame)
+        return frame
+
+    def close(self) -> None:
+        if self.frames:
+            self.frames.close()
+
+
+def _with_context(reader: Reader, cut: Cut) -> Iterator[Frame]:
+    """A segment's frames, and the neighbours on both sides that a temporal model wants."""
+    inside = after = 0
+    began = monotonic()
+    for frame in reader.around(cut.start):
+        if cut.start <= frame.start < cut.end:
+            if not inside:
+                began = monotonic()
+            elif inside % SHORTEST_SEGMENT == 0:
+                cut.seconds = monotonic() - began
+                if cut.seconds * (1 + SHORTEST_SEGMENT / inside) > SEGMENT_SECONDS:
+                    cut.end = frame.start
+            inside += 1
+        after += frame.start >= cut.end
+        if after <= reader.context:
+            yield frame
+        if after >= max(reader.context, 1):
+            break
+    cut.seconds = monotonic() - began
+
+
+def _upscaled(plan: Plan, engine: Engine, reader: Reader, spans: deque[Span]) -> Iterator[Upscaled | Cut]:
+    """Each segment's frames, followed by its cut."""
+    while True:
+        try:
+            start, end = spans.popleft()
+        except IndexError:
+            return
+        while start < end:
+            cut = Cut(start, end)
+            for size, run in groupby(_with_context(reader, cut), plan.source.size_of):
+                for frame, image in _enlarged(plan, engine, run, size):
+                    if cut.start <= frame.start < cut.end:
+                        yield Upscaled(frame, pixels.to_planes(image, plan.encoding.coding))
+            yield cut
+            start = cut.end
+
+
+def _enlarged(plan: Plan, engine: Engine, frames: Iterator[Frame], size: Size) -> Iterator[tuple[Frame, Tensor]]:
+    """Frames of one size. Where a film changes its shape midway, they get black bars."""
+    source, (height, width) = plan.source, plan.encoding.size
+    waiting: deque[Frame] = deque()
+
+    def images() -> Iterator[Tensor]:
+        for frame in frames:
+            waiting.append(frame)
+            yield reading.image_of(frame, source, engine.device)
+
+    wider = source.aspect_of(size) / source.aspect_of(source.size)
+    wider = 1 if abs(wider - 1) < 0.03 else wider
+    inner = max(round(height / max(wider, 1)), 1), max(round(width * min(wider, 1)), 1)
+    top, left = (height - inner[0]) // 2, (width - inner[1]) // 2
+    bars = left, width - inner[1] - left, top, height - inner[0] - top
+    for image in engine.frames(images(), inner, precise=source.coding.layout.depth > 8):
+        yield waiting.popleft(), pad(image, bars) if any(bars) else image
+
+
+def encode_segments(plan: Plan, job: Job, items: Iterator[Upscaled | Cut]) -> None:
+    """A segment whose cut never comes is not kept."""
+    try:
+        with suppress(Abandoned):
+            for first in items:
+                _encode_segment(plan.encoding, job, chain([first], items))
+    except (av.FFmpegError, ValueError) as error:
+        raise HimambaError(f"{plan.output}: {plan.encoding.encoder} failed ({error})") from error
+
+
+def _encode_segment(encoding: Encoding, job: Job, items: Iterator[Upscaled | Cut]) -> None:
+    encoder, spans = encoding.open(), list[tuple[int, int]]()
+    first = next(items)
+    with written_whole(job.segment_path(first.frame.start if isinstance(first, Upscaled) else first.start)) as path:
+        with path.open("wb") as file:
+            writer = SegmentWriter(file)
+            for item in chain([first], items):
+                if isinstance(item, Cut):
+                    writer.write(encoder.encode(None) if spans else [])
+                    writer.finish(item.start, item.end, spans, item.seconds)
+                    return
+                writer.write(encoder.encode(_picture(encoding, item, len(spans))))
+                spans.append((item.frame.start, item.frame.end))
+        raise Abandoned
+
+
+def _picture(encoding: Encoding, item: Upscaled, number: int) -> av.VideoFrame:
+    (height, width), format = encoding.size, encoding.coding.layout.name
+    if item.frame.has_captions:
+        # Only reformatting makes a frame with another's side data. Its pixels are overwritten.
+        picture = item.frame.picture.reformat(width, height, format, interpolation="POINT")
+        picture.make_writable()
+        picture.pict_type, picture.duration = PictureType.NONE, 0
+    else:
+        picture = av.VideoFrame(width, height, format)
+    for plane, values in zip(pixels.planes_of(picture), item.planes, strict=True):
+        plane[...] = values
+    picture.pts, picture.time_base = number, 1 / encoding.rate
+    return picture

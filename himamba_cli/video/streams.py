@@ -1,0 +1,96 @@
+"""Carrying sound, subtitles, pictures and attachments into another container, as they are or without loss."""
+
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+
+import av
+from av.container import OutputContainer
+from av.stream import Disposition, Stream
+
+COPY, ATTACH = "copy", "attach"  # any other way to carry a stream is the name of an encoder
+
+PLAIN_SUBTITLES = {
+    "mov_text": ["ass", "webvtt"],
+    "subrip": ["mov_text", "webvtt"],
+    "text": ["mov_text", "webvtt"],
+    "webvtt": ["mov_text"],
+}
+PLAIN_SOUND = ("pcm_", "adpcm_", "flac", "alac", "wavpack", "tta", "wmalossless")
+
+Convert = Callable[[av.Packet | None], Iterable[av.Packet]]  # None ends the stream
+
+
+def codec_name(stream: Stream) -> str:
+    if stream.codec_context:
+        return stream.codec_context.codec.canonical_name
+    return (stream.type == "data" and stream.name) or "unknown"
+
+
+def is_cover(stream: Stream) -> bool:
+    return bool(stream.disposition & Disposition.attached_pic)
+
+
+def ways_to_carry(stream: Stream, muxer: str) -> list[str]:
+    """Best first. None of them loses anything."""
+    name = codec_name(stream)
+    if is_cover(stream) and muxer in ("matroska", "webm"):
+        return [ATTACH]
+    if name.startswith(PLAIN_SOUND):
+        decoded = stream.codec_context.format.packed.name  # type: ignore[attr-defined]
+        wide = "s32" if name.startswith(("pcm_s32", "pcm_u32")) else "s24"
+        return [COPY, "pcm_{}le".format({"u8": "s16", "s32": wide, "flt": "f32", "dbl": "f64"}.get(decoded, decoded))]
+    return [COPY, *PLAIN_SUBTITLES.get(name, [])]
+
+
+def add_stream(
+    output: OutputContainer, stream: Stream, way: str, first_packets: Sequence[av.Packet]
+) -> tuple[Stream, Convert]:
+    """The new stream, and what turns each old packet into its packets."""
+    if way == ATTACH:
+        kind = {"mjpeg": "jpeg"}.get(codec_name(stream), codec_name(stream))
+        name = stream.metadata.get("filename", f"cover.{kind.replace('jpeg', 'jpg')}")
+        return output.add_attachment(name, f"image/{kind}", bytes(first_packets[0])), lambda packet: []
+    if way != COPY:
+        return _add_sound(output, stream, way) if stream.type == "audio" else _add_subtitles(output, stream, way)
+    copy = output.add_stream_from_template(stream, opaque=True)
+    if isinstance(stream, av.VideoStream) and not is_cover(stream):
+        if rate := stream.average_rate:
+            copy.codec_context.framerate = rate  # type: ignore[attr-defined]
+        if output.format.name in ("mp4", "mov") and stream.codec_context.codec_tag in ("hvc1", "apcn", "apch", "ap4h"):
+            copy.codec_context.codec_tag = stream.codec_context.codec_tag
+    return copy, lambda packet: [] if packet is None else [packet]
+
+
+def _add_sound(output: OutputContainer, stream: Stream, codec: str) -> tuple[Stream, Convert]:
+    assert isinstance(stream, av.AudioStream)
+    layout = stream.layout if "channels" not in stream.layout.name else av.AudioLayout(f"{stream.channels}c")
+    sound = output.add_stream(codec, stream.rate, layout=layout, time_base=Fraction(1, stream.rate))
+    assert isinstance(sound, av.AudioStream)
+
+    def convert(packet: av.Packet | None) -> Iterable[av.Packet]:
+        for frame in stream.decode(packet):
+            yield from sound.encode(frame)
+        if packet is None:
+            stream.codec_context.flush_buffers()
+            yield from sound.encode(None)
+
+    return sound, convert
+
+
+def _add_subtitles(output: OutputContainer, stream: Stream, codec: str) -> tuple[Stream, Convert]:
+    decoder = stream.codec_context
+    decoder.open(strict=False)
+    subtitles = output.add_stream(codec, time_base=Fraction(1, 1000))
+    encoder = subtitles.codec_context
+    assert isinstance(decoder, av.subtitles.codeccontext.SubtitleCodecContext)
+    assert isinstance(encoder, av.subtitles.codeccontext.SubtitleCodecContext)
+    encoder.subtitle_header = decoder.subtitle_header
+
+    def convert(packet: av.Packet | None) -> Iterable[av.Packet]:
+        if packet is None or not (cue := decoder.decode2(packet)):
+            return []
+        new = encoder.encode_subtitle(cue)
+        new.time_base, new.pts, new.dts, new.duration = packet.time_base, packet.pts, packet.pts, packet.duration
+        return [new]
+
+    return subtitles, convert

@@ -1,0 +1,76 @@
+"""From a film to its upscaled copy."""
+
+import errno
+from collections.abc import Sequence
+from pathlib import Path
+
+import av
+
+from himamba_cli.engine import Engine
+from himamba_cli.errors import HimambaError
+from himamba_cli.files import written_whole
+from himamba_cli.video.assembly import assemble
+from himamba_cli.video.job import Job
+from himamba_cli.video.pipeline import upscale_segments
+from himamba_cli.video.planning import Plan, make_plan
+from himamba_cli.video.request import Request, Watcher
+from himamba_cli.video.source import probe
+
+
+def upscale_video(
+    engines: Engine | Sequence[Engine],
+    path: Path | str,
+    output: Path | str | None = None,
+    request: Request | None = None,
+    watcher: Watcher | None = None,
+) -> Path:
+    """Write the film, or go on with it, and give its path. Several engines share out the segments."""
+    engines = [engines] if isinstance(engines, Engine) else engines
+    path, request, watcher = Path(path), request or Request(), watcher or Watcher()
+    stamp = _stamp(path)
+    source = probe(path, request.start, request.duration, salvage=request.salvage, progress=watcher.checking)
+    plan = make_plan(source, request, None if output is None else Path(output))
+    job = Job(plan.output)
+    if plan.output.exists() and plan.output.samefile(path):
+        raise HimambaError(f"{path}: the output would replace the input; choose another name")
+    with job.held():
+        if job.is_delivered and not request.overwrite:
+            return plan.output
+        if plan.output.exists() and not request.overwrite:
+            raise HimambaError(f"{plan.output}: exists already; use --overwrite, or another name with -o")
+        try:
+            job.begin(plan.settings | {"model": engines[0].fingerprint}, request.overwrite, watcher.note)
+            _work(plan, job, engines, watcher)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            cause = "the disk allows no file so large" if error.errno == errno.EFBIG else "the disk is full"
+            raise HimambaError(f"{plan.output}: {cause}; make room, and the same command goes on") from error
+        if _stamp(path) != stamp:
+            raise HimambaError(f"{path}: it changed while it was read; run the command again")
+        job.deliver()
+    return plan.output
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+
+
+def _work(plan: Plan, job: Job, engines: Sequence[Engine], watcher: Watcher) -> None:
+    source = plan.source
+    for note in [*([source.survey.fault] if source.survey.fault else []), *plan.notes]:
+        watcher.note(note)
+    height, width = plan.encoding.size[:: -1 if source.is_sideways else 1]
+    done = sum(segment.frames for segment in job.segments())
+    watcher.upscaling(f"{width}x{height} {plan.encoding.codec}", done, source.frame_count)
+    upscale_segments(plan, job, engines, watcher.advance)
+    watcher.assembling()
+    try:
+        with written_whole(job.film) as partial:
+            assemble(plan, job.segments(), partial)
+    except av.FFmpegError as error:
+        if isinstance(error, OSError):
+            raise
+        raise HimambaError(
+            f"{plan.output}: its streams could not be put together ({error.strerror}); the new video is in {job.folder}"
+        ) from error

@@ -1,0 +1,56 @@
+"""Upscale every film in a folder with an interpolating network, and compare it with its source by another FFmpeg.
+
+python tests/benchmarks/video_formats.py ../shared/data/formats/videos [CRF]
+"""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import films
+from stand_ins import trivial_network
+
+from himamba_cli.engine import Engine
+from himamba_cli.video.request import Request
+from himamba_cli.video.upscaling import upscale_video
+
+SIDE_DATA = (
+    r"rotation of \S+|Mastering display.*|MaxCLL.*|Chapter #.*|filename.*|DAR \d+:\d+|p10|smpte2084|arib-std-b67"
+)
+
+
+def check(engine, source, folder, crf):
+    output = upscale_video(engine, source, folder, Request(crf=crf))
+    before, after = films.info(source), films.info(output)
+    lost = [fact for fact in re.findall(SIDE_DATA, before) if fact not in after]
+    fields = "bwdif=send_field" if re.search("(top|bottom) first", before) else "null"
+    old, new = films.frames(source, fields), films.frames(output)
+    films.assert_streams_copied(source, output)
+
+    width, height = map(int, re.search(r"Video: .*, (\d+)x(\d+)", before).groups())
+    size = (width, height) if "rotation of" in before else (height, width)
+    decoder = "-c:v libvpx-vp9" if "alpha_mode" in before else ""
+    some = f"select=not(mod(n\\,{len(old) // 8 + 1}))"
+    error, blocks = films.flat_colour_error(
+        films.pictures(source, size, f"{fields},{some}", decoder), films.pictures(output, size, some, decoder)
+    )
+    late = films.time_error(old, new) * 1000
+    print(
+        f"{output.name:48} {len(new):4} frames {late:5.2f} ms {error:5.2f} levels in {blocks:6} blocks",
+        *lost,
+        flush=True,
+    )
+    return not lost and late <= 1.01 and error <= 2
+
+
+if __name__ == "__main__":
+    place, crf = Path(sys.argv[1]), float(sys.argv[2]) if sys.argv[2:] else None
+    with tempfile.TemporaryDirectory() as scratch:
+        engine = Engine(trivial_network())
+        sources = sorted(place.iterdir()) if place.is_dir() else [place]
+        results = [check(engine, source, Path(scratch), crf) for source in sources]
+    print(f"{sum(results)} of {len(results)} are right")
+    sys.exit(not all(results))
