@@ -1,62 +1,80 @@
-"""First, simple version."""
+"""Pictures and frames of any size and kind, as tensors, through a network and out at any size.
 
-import hashlib
+Pictures are float32 in [0, 1], channels first: grey, grey and alpha, RGB or RGBA. Sizes are (height, width).
+Every method takes the same road: extend the edges, enlarge in tiles once or more, crop, resize.
+"""
+
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import compress, groupby, islice
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from himamba_cli.engine.channels import enlarge_channels, settled
+from himamba_cli.engine.device import choose_device
+from himamba_cli.engine.rows import Read, Size, collected, cropped, extended, joined, readable, remembered, rows_of
+from himamba_cli.engine.runner import Pass, Runner
+from himamba_cli.engine.scaling import passes, resized
+from himamba_cli.engine.tiling import RIM, SMALLEST_TILE, Axis, split, split_by_area, split_by_side, tiled
+from himamba_cli.errors import UsageError
 from himamba_cli.kernels import load_backend
-from himamba_cli.models.catalogue import load_model
+from himamba_cli.models import catalogue
 from himamba_cli.models.network import Network
+from himamba_cli.models.weights import contents
 
-Size = tuple[int, int]
-Progress = Callable[[int], object]
+Progress = Callable[[int], object]  # is told of input pixels as they are finished
+Shape = tuple[int, int, int, int]  # batch, channels, height, width
+
+WRAP_CONTEXT = 12  # pixels from the opposite side that a texture is shown, before the rim
+ROW_BYTES = 320 << 20  # for one row of enlarged tiles: a very wide picture gets shallower ones
+SIZE_STEP = 8  # small pictures share a batch with those whose sides are this near
+MOST_FRAMES = 16  # in a batch
 
 
 class Engine:
+    """`tile` is the longest side of a tile in input pixels; None chooses from free memory, and 0 never cuts."""
+
     def __init__(
         self,
-        model: str | Path | Network = "S-photo",
+        model: str | Path | Network = catalogue.DEFAULT,
         *,
         device: str | torch.device | None = None,
         backend: str = "auto",
         tile: int | None = None,
         ensemble: bool = False,
     ):
-        self.device = torch.device(device or "cpu")
+        if tile is not None and tile < 0:
+            raise UsageError(f"tile {tile}: give a side in pixels, or 0 for the whole picture")
+        self.tile, self.ensemble = tile, ensemble
+        self.device = choose_device(device, backend)
         self.ops = load_backend(backend, self.device)
-        named = isinstance(model, str | Path)
-        self.name = Path(model).name if named else type(model).__name__
-        self.network = (load_model(model) if named else model).to(self.device)
-        self.context = 0
-        self.fingerprint = hashlib.sha256(
-            b"".join(p.detach().numpy().tobytes() for p in self.network.parameters()) + bytes([ensemble])
-        ).hexdigest()[:16]
+        if isinstance(model, str | Path):
+            self.name, weights = catalogue.display_name(model), catalogue.find_weights(model)
+            model, self.fingerprint = catalogue.load_model(weights), catalogue.fingerprint(weights, ensemble)
+        else:
+            self.name = type(model).__name__
+        self.network = model.to(self.device)
+        self.context = _windows().context(self.network) if self.network.temporal else 0
+        self._runner = Runner(self.network, self.name, self.device, self.ops, ensemble)
 
-    @torch.no_grad()
+    @cached_property
+    def fingerprint(self) -> str:
+        """Stands for the weights and the ensemble. Devices, backends and tiles change too little to count."""
+        return catalogue.digest(contents(self.network), self.ensemble)
+
     def upscale(
         self, images: Tensor, size: Size, *, wrap: bool = False, precise: bool = False, progress: Progress | None = None
     ) -> Tensor:
-        b, c, h, w = images.shape
-        if c in (2, 4):
-            return torch.cat(
-                [self.upscale(images[:, :-1], size, progress=progress), self.upscale(images[:, -1:], size)], 1
-            )
-        scales = self.network.config.scales
-        s = min((s for s in scales if s >= max(size[0] / h, size[1] / w)), default=max(scales))
-        rows, columns = (torch.minimum(i, 2 * n - 1 - i) for n in (h, w) for i in [torch.arange(-4, n + 4) % (2 * n)])
-        out = self.network(images.expand(-1, 3, -1, -1)[:, :, rows][..., columns], s, self.ops)[
-            ..., 4 * s : -4 * s, 4 * s : -4 * s
-        ]
-        out = out.mean(1, keepdim=True) if c == 1 else out
-        if out.shape[2:] != tuple(size):
-            out = F.interpolate(out, size, mode="bicubic", antialias=True)
-        if progress:
-            progress(b * h * w)
-        return out.clamp(0, 1)
+        """(batch, channels, height, width) to (batch, channels, *size), on the engine's device.
+
+        `wrap` is for textures that tile. `precise` forbids half precision, whose noise would show in 16 bits.
+        """
+        batch = self._batch(canvas_for(size_of(images), wrap))
+        return joined([self._whole(part, size, wrap, precise, progress) for part in images.split(batch)], 0)
 
     def strips(
         self,
@@ -68,12 +86,187 @@ class Engine:
         precise: bool = False,
         progress: Progress | None = None,
     ) -> Iterator[Tensor]:
-        yield self.upscale(read(0, shape[1])[None], size, progress=progress)[0]
+        """The result from top to bottom, as (channels, rows, width), in memory that follows the width alone.
+
+        `read(top, bottom)` gives those rows of the input. Unless `wrap`, it is asked for each row once and in order.
+        """
+
+        def read_batch(top: int, bottom: int) -> Tensor:
+            return self._placed(read(top, bottom))[None]
+
+        source = read_batch if wrap else remembered(read_batch)
+        return (strip[0] for strip in self._stream(source, (1, *shape), size, wrap, precise, progress))
 
     def each(
         self, images: Sequence[Tensor], sizes: Sequence[Size], *, wrap: bool = False, precise: bool = False
     ) -> list[Tensor]:
-        return [self.upscale(x[None], size)[0] for x, size in zip(images, sizes, strict=True)]
+        """Many small (channels, height, width) pictures. Those of nearly one size are extended to share a batch."""
+        groups = defaultdict(list)
+        for index, (image, size) in enumerate(zip(images, sizes, strict=True)):
+            channels, height, width = image.shape
+            scales = self._scales((1, channels, height, width), size)
+            groups[channels, scales, math.ceil(height / SIZE_STEP), math.ceil(width / SIZE_STEP)].append(index)
 
-    def frames(self, frames: Iterable[Tensor], size: Size) -> Iterator[Tensor]:
-        return (self.upscale(x[None], size)[0] for x in frames)
+        results = {}
+        for (channels, scales, _, _), members in groups.items():
+            canvas = canvas_for(
+                (max(images[i].shape[1] for i in members), max(images[i].shape[2] for i in members)), wrap
+            )
+            count, scale = self._batch(canvas), math.prod(scales)
+            for batch in (members[first : first + count] for first in range(0, len(members), count)):
+                pictures = [self._placed(images[index])[None] for index in batch]
+                stack = torch.cat([on_canvas(rows_of(x), size_of(x), canvas, wrap)(0, canvas[0]) for x in pictures])
+                strips = self._enlarged(rows_of(stack), (len(batch), channels, *canvas), scales, precise)
+                for index, large in zip(batch, collected(strips, canvas[0] * scale).split(1), strict=True):
+                    fitted = self._fitted(iter([large]), size_of(images[index]), scale, sizes[index], wrap)
+                    results[index] = collected(fitted, sizes[index][0])[0]
+        return [results[index] for index in range(len(images))]
+
+    def frames(self, frames: Iterable[Tensor], size: Size, *, precise: bool = False) -> Iterator[Tensor]:
+        """One (channels, *size) frame for each that goes in. A frame that repeats the last is not computed again."""
+
+        def run(batch: Tensor, keep: slice | None = None) -> Tensor:
+            return self._whole(batch, size, False, precise, None, keep)
+
+        for shape, alike in groupby(frames, key=lambda frame: frame.shape):
+            if self.network.temporal:
+                yield from _windows().windowed(self.network, alike, run)
+            else:
+                yield from in_batches(alike, min(self._batch(canvas_for(shape[1:], False)), MOST_FRAMES), run)
+
+    def _batch(self, canvas: Size) -> int:
+        return max(self._runner.budget() // math.prod(canvas), 1)
+
+    def _placed(self, images: Tensor) -> Tensor:
+        return images.detach().to(self.device, torch.float32)
+
+    def _scales(self, shape: Shape, size: Size) -> tuple[int, ...]:
+        if shape[1] > 4 or min(*shape, *size) < 1:
+            raise UsageError(f"cannot make {size[1]}x{size[0]} from {shape[3]}x{shape[2]} with {shape[1]} channels")
+        return passes(self.network.config.scales, shape[2:], size)
+
+    def _whole(
+        self,
+        images: Tensor,
+        size: Size,
+        wrap: bool,
+        precise: bool,
+        progress: Progress | None,
+        keep: slice | None = None,
+    ) -> Tensor:
+        batch, channels, height, width = images.shape
+        read = rows_of(self._placed(images))
+        return collected(
+            self._stream(read, (batch, channels, height, width), size, wrap, precise, progress, keep), size[0]
+        )
+
+    def _stream(
+        self,
+        read: Read,
+        shape: Shape,
+        size: Size,
+        wrap: bool,
+        precise: bool,
+        progress: Progress | None,
+        keep: slice | None = None,
+    ) -> Iterator[Tensor]:
+        batch, channels, height, width = shape
+        scales, canvas = self._scales(shape, size), canvas_for((height, width), wrap)
+        advance = counting(progress, batch * height * width) if progress else None
+        read = on_canvas(read, (height, width), canvas, wrap)
+        strips = self._enlarged(read, (batch, channels, *canvas), scales, precise, advance, keep)
+        return self._fitted(strips, (height, width), math.prod(scales), size, wrap)
+
+    def _enlarged(
+        self,
+        read: Read,
+        shape: Shape,
+        scales: tuple[int, ...],
+        precise: bool,
+        advance: Callable[[float], None] | None = None,
+        keep: slice | None = None,
+    ) -> Iterator[Tensor]:
+        """A pass for each scale, each reading the strips of the one before. Only the first looks across frames."""
+        batch, channels, height, width = shape
+        step, later = Pass(scales[0], precise, keep), scales[1:]
+        pixels = self._runner.budget() // batch if keep is None else self._runner.budget(batch)
+        batch = len(range(batch)[keep or slice(None)])
+        axes = self._axes((batch, channels, height, width), step.scale, pixels)
+        together = max(pixels // (axes[0].length * axes[1].length), 1) if keep is None else 1
+        enlarge = partial(enlarge_channels, partial(self._runner.enlarge, step=step), scale=step.scale, keep=keep)
+        strips = tiled(read, axes, step.scale, enlarge, together, None if later else advance)
+        if not later:
+            return strips
+        shape = (batch, channels, height * step.scale, width * step.scale)
+        return self._enlarged(readable(map(settled, strips)), shape, later, precise, advance)
+
+    def _axes(self, shape: Shape, scale: int, pixels: int) -> tuple[Axis, Axis]:
+        batch, channels, height, width = shape
+        grid = self._runner.grid
+        if self.tile == 0:
+            return split(height, 1, grid), split(width, 1, grid)
+        if self.tile:
+            return split_by_side(height, self.tile, grid), split_by_side(width, self.tile, grid)
+        row_bytes = ROW_BYTES if self.device.type == "cpu" else max(ROW_BYTES, self._runner.memory // 2)
+        tallest = row_bytes // (4 * batch * channels * width * scale**2)
+        return split_by_area((height, width), max(pixels, SMALLEST_TILE), tallest, grid)
+
+    def _fitted(self, strips: Iterator[Tensor], source: Size, scale: int, size: Size, wrap: bool) -> Iterator[Tensor]:
+        """From the enlarged canvas to the picture on it, at `size`."""
+        height, width = source[0] * scale, source[1] * scale
+        if (height, width) == tuple(size):
+            return map(settled, cropped(strips, margin(wrap) * scale, size))
+        context = (margin(wrap) - RIM) * scale
+        strips = cropped(strips, RIM * scale, (height + 2 * context, width + 2 * context))
+        return map(settled, resized(strips, (height, width), context, size, self.device))
+
+
+def size_of(image: Tensor) -> Size:
+    return image.shape[-2], image.shape[-1]
+
+
+def margin(wrap: bool) -> int:
+    return RIM + WRAP_CONTEXT if wrap else RIM
+
+
+def canvas_for(size: Size, wrap: bool) -> Size:
+    return size[0] + 2 * margin(wrap), size[1] + 2 * margin(wrap)
+
+
+def on_canvas(read: Read, size: Size, canvas: Size, wrap: bool) -> Read:
+    """Without the margin a flat colour gets a rim. Repeating the edge pixel in place of a mirror costs 0.3 dB."""
+    return extended(read, size, margin(wrap), canvas, "wrap" if wrap else "symmetric")
+
+
+def in_batches(frames: Iterator[Tensor], count: int, run: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+    """Runs `count` frames at a time, less those that repeat the frame before."""
+    previous: Tensor | None = None
+    results: list[Tensor] = []
+    while batch := list(islice(frames, count)):
+        pairs = zip([previous, *batch], batch, strict=False)
+        changed = [before is None or not torch.equal(before, frame) for before, frame in pairs]
+        new = [frame[None] for frame in compress(batch, changed)]
+        results = [*results[-1:], *(run(joined(new, 0)) if new else ())]
+        index = len(results) - len(new) - 1
+        for is_new in changed:
+            index += is_new
+            yield results[index]
+        previous = batch[-1]
+
+
+def counting(progress: Progress, total: int) -> Callable[[float], None]:
+    """Turns shares of the work into whole pixels that add up to `total`."""
+    done = 0.0
+
+    def advance(share: float) -> None:
+        nonlocal done
+        before, done = done, done + share * total
+        progress(round(done) - round(before))
+
+    return advance
+
+
+def _windows():
+    from himamba_cli.engine import windows
+
+    return windows

@@ -1,5 +1,6 @@
 """The models that ship with the package, and what else a model's name can mean. Listing them needs no torch."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 from himamba_cli.errors import HimambaError
 from himamba_cli.files import bundled
 from himamba_cli.models import hub
+from himamba_cli.models.header import read_header
 
 if TYPE_CHECKING:
     from himamba_cli.models.network import Network
@@ -30,25 +32,37 @@ CATALOGUE = (
     Entry("S-photo", "himamba-s-photo.safetensors", "Photographs and video as they come, with blur, noise or JPEG"),
     Entry("S", "himamba-s.safetensors", "Clean pictures, and the papers' benchmarks"),
 )
+UNTRAINED = ("T", "L", "VSRM")  # the papers' other sizes, which can be trained and timed
+
+
+def listed(spec: str | Path) -> Entry | None:
+    """Only a string can be a catalogue name; `./S` or a Path is the file."""
+    matches = (entry for entry in CATALOGUE if isinstance(spec, str) and entry.name.casefold() == spec.casefold())
+    return next(matches, None)
+
+
+def display_name(spec: str | Path) -> str:
+    if entry := listed(spec):
+        return entry.name
+    return Path(spec).absolute().name if Path(spec).exists() else str(spec)
 
 
 def find_weights(spec: str | Path) -> Path:
     """The file behind a catalogue name, a path, a training folder or a Hub repository, which is downloaded."""
+    if entry := listed(spec):
+        return entry.path
     path = Path(spec)
-    if isinstance(spec, str):
-        for entry in CATALOGUE:
-            if entry.name.casefold() == spec.casefold():
-                return entry.path
     if path.is_dir():
-        if not (path / EXPORT).is_file():
-            raise HimambaError(f"{spec}: this folder has no {EXPORT}; name a weights file or a training folder")
-        return path / EXPORT
+        if found := next((file for file in (path / EXPORT, path / EXPORT.name) if file.is_file()), None):
+            return found
+        raise HimambaError(f"{spec}: this folder has no {EXPORT}; name a weights file or a training folder")
     if path.exists():
         return path
     if isinstance(spec, str) and (address := hub.parse(spec)):
         return hub.download(address)
+    cause = "no trained weights of this size come with himamba" if spec in UNTRAINED else "no such model or file"
     names = ", ".join(entry.name for entry in CATALOGUE)
-    raise HimambaError(f"{spec}: no such model or file; choose from {names}, or name a file or a Hub repository")
+    raise HimambaError(f"{spec}: {cause}; choose from {names}, or name a weights file or a Hub repository")
 
 
 def load_model(spec: str | Path, *, allow_untrained: bool = False) -> "Network":
@@ -56,9 +70,17 @@ def load_model(spec: str | Path, *, allow_untrained: bool = False) -> "Network":
     from himamba_cli.models.network import build_size, is_size
     from himamba_cli.models.weights import load_weights
 
-    listed = any(entry.name.casefold() == str(spec).casefold() for entry in CATALOGUE)
-    if isinstance(spec, str) and not listed and is_size(spec) and not Path(spec).exists():
-        if allow_untrained:
-            return build_size(spec)
-        raise HimambaError(f"{spec}: no trained weights of this size come with himamba; see `himamba models`")
+    if allow_untrained and isinstance(spec, str) and is_size(spec) and not listed(spec) and not Path(spec).exists():
+        return build_size(spec)
     return load_weights(find_weights(spec))
+
+
+def fingerprint(spec: str | Path, ensemble: bool = False) -> str:
+    """The `fingerprint` of an engine with this model, without waiting for torch."""
+    path = find_weights(spec)
+    read_header(path)  # a large file of another kind is refused, not read
+    return digest(path.read_bytes(), ensemble)
+
+
+def digest(weights: bytes, ensemble: bool) -> str:
+    return hashlib.sha256(weights + bytes([ensemble])).hexdigest()[:16]

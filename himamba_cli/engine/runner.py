@@ -1,0 +1,105 @@
+"""Running the network on RGB tiles: within memory, in all eight orientations if asked, and never to a NaN."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from himamba_cli.engine.device import is_out_of_memory, working_memory
+from himamba_cli.engine.graphs import Graphs
+from himamba_cli.engine.rows import collected, rows_of
+from himamba_cli.engine.tiling import OVERLAP, SMALLEST_TILE, split_by_area, tiled
+from himamba_cli.errors import HimambaError
+from himamba_cli.kernels import load_backend
+from himamba_cli.kernels.reference import Backend
+from himamba_cli.models.network import Network
+
+# Tiles larger than these gain nothing, and make the progress bar and Ctrl-C slow to answer.
+CPU_PIXELS = 512 * 512
+GPU_PIXELS = 2048 * 1152
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One trip through the network."""
+
+    scale: int
+    precise: bool = False
+    keep: slice | None = None  # if set, the batch is one clip, and these of its frames are wanted
+
+
+class Runner:
+    def __init__(self, network: Network, name: str, device: torch.device, ops: Backend, ensemble: bool):
+        self.network, self.name, self.device, self.ops, self.ensemble = network, name, device, ops, ensemble
+        self.grid: int = min(getattr(network.config, "region", 4), OVERLAP)
+        self.graphs = Graphs(device) if device.type == "cuda" and not network.temporal else None
+        self.memory = working_memory(device)
+        self.affordable = self.memory // getattr(ops, "bytes_per_pixel", lambda c: 170 * c)(network.config.channels)
+        self.too_many = math.inf  # the pixels that last ran out of memory
+
+    @cached_property
+    def precise_ops(self) -> Backend:
+        return load_backend(self.ops.name, self.device, precise=True)
+
+    def budget(self, frames: int = 1) -> int:
+        """How many pixels to give the network at once; for a clip, of each frame."""
+        best = CPU_PIXELS if self.device.type == "cpu" else GPU_PIXELS
+        held = self.network.frames_in_memory(frames) if hasattr(self.network, "frames_in_memory") else frames
+        return int(max(min(best, self.affordable / held, self.too_many / 2), SMALLEST_TILE))
+
+    @torch.no_grad()
+    def enlarge(self, tiles: Tensor, step: Pass) -> Tensor:
+        """(batch, 3, height, width), unclamped. What does not fit in memory is done in parts, now and from now on."""
+        batch, _, height, width = tiles.shape
+        separable = batch > 1 and step.keep is None
+        pixels = height * width * (batch if separable else 1)
+        smallest = not separable and pixels < 2 * SMALLEST_TILE
+        if smallest or pixels < 0.75 * self.too_many:
+            try:
+                return self._finite(tiles, step)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if smallest:
+                    message = f"{self.device}: out of memory even for the smallest tile; close other programs"
+                    raise HimambaError(message) from error
+            # Only out here are the failed attempt's tensors free, which its traceback held.
+            self.too_many = pixels
+            if self.graphs:
+                self.graphs.clear()
+        if separable:
+            return torch.cat([self.enlarge(half, step) for half in tiles.chunk(2)])
+        axes = split_by_area((height, width), max(int(self.too_many / 2), SMALLEST_TILE), height, self.grid)
+        return collected(tiled(rows_of(tiles), axes, step.scale, partial(self.enlarge, step=step)), height * step.scale)
+
+    def _finite(self, tiles: Tensor, step: Pass) -> Tensor:
+        """Half precision can overflow where full precision does not."""
+        for precise in (True,) if step.precise else (False, True):
+            result = self._averaged(tiles, Pass(step.scale, precise, step.keep))
+            if result.sum().isfinite():
+                return result
+        if not tiles.isfinite().all():
+            raise HimambaError("the picture holds values that are not numbers (NaN or infinity)")
+        raise HimambaError(f"{self.name}: the model gives values that are not numbers; use another model or backend")
+
+    def _averaged(self, tiles: Tensor, step: Pass) -> Tensor:
+        total = self._once(tiles, step)
+        if not self.ensemble:
+            return total
+        for flips in ((2,), (3,), (2, 3)):
+            total += self._once(tiles.flip(flips), step).flip(flips)
+        for flips in ((), (2,), (3,), (2, 3)):
+            total += self._once(tiles.mT.flip(flips), step).flip(flips).mT
+        return total.div_(8)
+
+    def _once(self, tiles: Tensor, step: Pass) -> Tensor:
+        ops = self.precise_ops if step.precise else self.ops
+        if step.keep is not None:
+            return self.network(tiles[None], step.scale, ops, step.keep)[0]
+        if self.network.temporal:
+            return self.network(tiles[:, None], step.scale, ops)[:, 0]
+        if self.graphs:
+            return self.graphs.run(lambda x: self.network(x, step.scale, ops), tiles, (step.scale, step.precise))
+        return self.network(tiles, step.scale, ops)
