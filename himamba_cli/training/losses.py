@@ -23,19 +23,34 @@ class Loss:
 
     def _between(self, output: Tensor, target: Tensor) -> Tensor:
         weights, error, terms = self._weights, output - target, []
-        if weights.l1:
-            terms.append(weights.l1 * error.abs().mean())
+        if weights.l1 or weights.frequency:
+            terms.append(absolute(error, weights.l1, weights.frequency))
         if weights.charbonnier:
             terms.append(weights.charbonnier * charbonnier(error))
-        if weights.frequency or weights.frequency_charbonnier:
-            spectrum = torch.view_as_real(torch.fft.rfft2(error, norm="ortho"))
-            if weights.frequency:
-                terms.append(weights.frequency * spectrum.abs().mean())
-            if weights.frequency_charbonnier:  # the real part's, plus the imaginary part's
-                terms.append(weights.frequency_charbonnier * 2 * charbonnier(spectrum))
+        if weights.frequency_charbonnier:  # the real part's, plus the imaginary part's
+            terms.append(weights.frequency_charbonnier * 2 * charbonnier(spectrum(error)))
         if self._perceptual:
             terms.append(weights.perceptual * self._perceptual(output, target))
         return torch.stack(terms).sum()
+
+
+def spectrum(error: Tensor) -> Tensor:
+    return torch.view_as_real(torch.fft.rfft2(error, norm="ortho"))
+
+
+def absolute(error: Tensor, in_pixels: float, in_frequencies: float) -> Tensor:
+    """`in_pixels * error.abs().mean() + in_frequencies * spectrum(error).abs().mean()`, at a third of autograd's cost.
+
+    An L1 norm equals the dot product of its argument and its gradient, so the gradient is all that is worked out.
+    """
+    with torch.no_grad():
+        slope = error.sign().mul_(in_pixels / error.numel())
+        if in_frequencies:
+            signs = spectrum(error).sign_()
+            signs[..., 1 : (error.shape[-1] + 1) // 2, :] *= 0.5  # the columns that the inverse counts twice
+            waves = torch.fft.irfft2(torch.view_as_complex(signs), error.shape[-2:], norm="ortho")
+            slope.add_(waves, alpha=in_frequencies / signs.numel())
+    return (error * slope).sum()
 
 
 def charbonnier(error: Tensor) -> Tensor:

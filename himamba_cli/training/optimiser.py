@@ -1,18 +1,16 @@
 """Muon for matrices, Adam for the rest, and an average of the weights.
 
-All parameters lie end to end in one vector, matrices of one shape together, so that a step is a few dozen operations
-however many parameters there are. A step reads no value back: one that is skipped multiplies every change by zero.
+All parameters lie end to end in one vector, so that a step is a few dozen operations however many there are.
+A step reads no value back: one that is skipped multiplies every change by zero.
 """
 
 import math
 from fnmatch import fnmatchcase
-from itertools import groupby
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from himamba_cli.training.precision import has_bfloat16
+from himamba_cli.training.muon import Orthogonaliser
 from himamba_cli.training.recipe import OptimiserSettings
 
 WEIGHTS, AVERAGE, MOMENTUM, VARIANCE = range(4)  # the rows of `Optimiser.state`
@@ -25,30 +23,19 @@ class Optimiser:
         self._settings = settings
         trained = {name: value for name, value in network.named_parameters() if value.requires_grad}
         shapes = {name: self._matrix_shape(name, value) for name, value in trained.items()}
-        self.names = sorted(trained, key=lambda name: shapes[name])  # Adam's come first
+        self.names = sorted(trained, key=lambda name: bool(shapes[name]))  # Adam's come first
         self.parameters = [trained[name] for name in self.names]
         self._sizes = [value.numel() for value in self.parameters]
-        self._stacks = [(len(list(names)), *shape) for shape, names in groupby(self.names, shapes.__getitem__) if shape]
         self._adam = sum(trained[name].numel() for name in self.names if not shapes[name])
 
         weights = torch.cat([value.detach().flatten() for value in self.parameters])
         self.state = torch.stack([weights, weights, torch.zeros_like(weights), torch.zeros_like(weights)])
         self.steps = weights.new_zeros(())  # those not skipped
         self._weights = list(self.by_name(self.state[WEIGHTS]).values())
-        rates = [self._rate(name, trained[name], shapes[name]) for name in self.names]
-        self._rates, decays, self._floors = (
-            torch.tensor(values).repeat_interleave(torch.tensor(self._sizes)).to(weights.device)
-            for values in (
-                [
-                    rate * (0.2 * math.sqrt(max(shapes[n])) if shapes[n] else 1)
-                    for n, rate in zip(self.names, rates, strict=True)
-                ],
-                [rate * settings.decay for rate in rates],
-                [SLOWEST_DECAY if name.endswith("A_log") else -math.inf for name in self.names],
-            )
-        )
-        self._decays = decays[self._adam :]
-        self._muon_dtype = torch.bfloat16 if has_bfloat16(weights.device) else torch.float32
+        matrices = [shapes[name] for name in self.names if shapes[name]]
+        self._orthogonalised = Orthogonaliser(matrices, weights.device) if matrices else None
+        rules = torch.tensor([self._rules(name, trained[name], shapes[name]) for name in self.names])
+        self._rates, self._decays, self._floors = rules.T.repeat_interleave(torch.tensor(self._sizes), 1).to(weights)
 
     def by_name(self, vectors: Tensor) -> dict[str, Tensor]:
         """Views of each parameter's part of the last dimension."""
@@ -71,12 +58,11 @@ class Optimiser:
         steps, (first, second) = self.steps.clamp(min=1), settings.betas
         mean = momentum[:adam].lerp_(gradient[:adam], (1 - first) * on) / (1 - first**steps)
         square = variance[:adam].lerp_(gradient[:adam].square(), (1 - second) * on) / (1 - second**steps)
-        updates = [mean / (square.sqrt_() + 1e-10)]
-        ahead = gradient[adam:].lerp(momentum[adam:].lerp_(gradient[adam:], (1 - MUON_MOMENTUM) * on), MUON_MOMENTUM)
-        for stack, part in zip(self._stacks, ahead.split([*map(math.prod, self._stacks)]), strict=False):
-            updates.append(orthogonalised(part.view(stack), self._muon_dtype).reshape(-1))
-        change = torch.cat(updates).mul_(self._rates)
-        change[adam:].addcmul_(weights[adam:], self._decays)
+        update = mean / (square.sqrt_() + 1e-10)
+        if self._orthogonalised:
+            velocity = momentum[adam:].lerp_(gradient[adam:], (1 - MUON_MOMENTUM) * on)
+            update = torch.cat([update, self._orthogonalised(gradient[adam:].lerp(velocity, MUON_MOMENTUM))])
+        change = update.mul_(self._rates).addcmul_(weights, self._decays)
         weights.addcmul_(change, -pace * on).clamp_(min=self._floors)
         # Early on the average forgets faster, or it would stay near the start for a whole short run.
         average.lerp_(weights, (1 - ((1 + steps) / (10 + steps)).clamp(max=settings.average)) * on)
@@ -95,23 +81,13 @@ class Optimiser:
         dense = name.endswith("weight") and value.ndim > 1 and min(value.shape[:2]) > 1 and "dt_proj" not in name
         return (len(value), value[0].numel()) if self._settings.muon and dense and not self._is_slow(name) else ()
 
-    def _rate(self, name: str, value: Tensor, matrix: tuple[int, ...]) -> float:
-        if matrix:
-            return self._settings.muon * (0.3 if value[0, 0].numel() > 1 else 1)  # convolutions go slower
-        return self._settings.adam * (self._settings.slow_share if self._is_slow(name) else 1)
-
-
-def orthogonalised(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Muon's five Newton-Schulz steps on a stack of matrices, which bring their singular values near 1."""
-    _, rows, columns = matrices.shape
-    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
-    if dtype != torch.float32:
-        x = F.pad(x, (0, -columns % 8, 0, -rows % 8))  # for the tensor cores
-    x = (x.mT if rows > columns else x).contiguous()
-    for _ in range(5):
-        square = torch.bmm(x, x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(square, square, square, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-    return (x.mT if rows > columns else x)[:, :rows, :columns].float()
+    def _rules(self, name: str, value: Tensor, matrix: tuple[int, ...]) -> tuple[float, float, float]:
+        """A parameter's rate, its decay in a step and its least value."""
+        settings, floor = self._settings, SLOWEST_DECAY if name.endswith("A_log") else -math.inf
+        if not matrix:
+            return settings.adam * (settings.slow_share if self._is_slow(name) else 1), 0, floor
+        rate = settings.muon * (0.3 if value[0, 0].numel() > 1 else 1)  # convolutions go slower
+        return rate * 0.2 * math.sqrt(max(matrix)), rate * settings.decay, floor  # as large a step as Adam's
 
 
 def scheduled(settings: OptimiserSettings, step: int, spent: float) -> float:
