@@ -1,0 +1,103 @@
+"""The tables of `himamba bench`. Sent to a file or a pipe they are Markdown."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+
+from himamba_cli.commands.console import printable, results
+from himamba_cli.evaluation.environment import hardware
+from himamba_cli.evaluation.quality import Quality
+from himamba_cli.evaluation.report import Report
+
+
+def print_report(report: Report) -> None:
+    for name in dict.fromkeys(quality.dataset.name for quality in report.quality):
+        _print_quality(report, [quality for quality in report.quality if quality.dataset.name == name])
+    if report.speed:
+        _print_speed(report)
+    if report.attribution:
+        table = _table(["Model"], ["Diffusion index"])
+        for each in report.attribution:
+            table.add_row(printable(each.model), f"{each.diffusion_index:.2f}")
+        _print("Local attribution", table, "The higher the index, the more of the input the patch draws on.")
+
+
+def _print_quality(report: Report, qualities: Sequence[Quality]) -> None:
+    dataset, scales = qualities[0].dataset, sorted({quality.scale for quality in qualities})
+    clips = sum(item.moving for item in dataset.items)
+    measures = ["PSNR", "SSIM", *["Flicker"] * bool(clips)]
+    columns = [f"x{scale} {measure}" if measure == "PSNR" else measure for scale in scales for measure in measures]
+    table = _table(["Model"], ["Params", *columns])
+
+    def add(model: str, parameters: int | None, cells: dict[int, Sequence[float | None]], style: str = "") -> None:
+        figures = [
+            _figure(value, 4 if measure == "SSIM" else 2)
+            for scale in scales
+            for measure, value in zip(measures, cells.get(scale, [None] * 3), strict=False)
+        ]
+        table.add_row(printable(model), _millions(parameters), *figures, style=style)
+
+    for model in dict.fromkeys(quality.model for quality in qualities):
+        own = {x.scale: (x.mean.psnr, x.mean.ssim, x.mean.flicker) for x in qualities if x.model == model}
+        ours = model in report.parameters
+        add(model + "+" * (ours and report.ensemble), report.parameters.get(model), own, "bold" if ours else "")
+    published = [row for row in report.published() if row.dataset == dataset.name]
+    for model, parameters in {row.model: row.parameters for row in published}.items():
+        cells = {row.scale: (row.psnr, row.ssim, None) for row in published if row.model == model}
+        add(f"{model} (published)", parameters, cells, "dim")
+
+    counts = {"picture": len(dataset.items) - clips, "clip": clips}
+    facts = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items() if count]
+    facts.append(" or ".join(dict.fromkeys("on luma" if dataset.protocol(s).luma else "on RGB" for s in scales)))
+    facts += ["paired inputs"] * bool(dataset.scale) + [f"input saved as JPEG {report.jpeg}"] * bool(report.jpeg)
+    note = "Flicker is change between frames that the truth lacks; less is better." if clips else ""
+    _print(f"Quality on {dataset.name}: {', '.join(facts)}", table, note)
+
+
+def _print_speed(report: Report) -> None:
+    table = _table(["Model", "Backend", "Input"], ["Params", "GMACs", "ms", "Range", "MP/s", "Peak MB"])
+    for speed in report.speed:
+        job, multiply_adds, places = speed.job, report.multiply_adds(speed), int(speed.ms < 100)
+        table.add_row(
+            printable(job.model + "+" * job.ensemble),
+            job.backend,
+            f"{job.width}x{job.height} x{job.scale}",
+            _millions(report.parameters[job.model]),
+            _figure(multiply_adds and multiply_adds / 1e9, 1),
+            _figure(speed.ms, places),
+            f"{min(speed.times):.{places}f}-{max(speed.times):.{places}f}",
+            f"{speed.megapixels_per_second:.2f}",
+            f"{speed.peak_mb:.0f}",
+        )
+    memory = "the whole process's" if report.environment["device"] == "cpu" else "the GPU's"
+    note = f"ms is the median for a picture or frame, MP/s counts output, and memory is {memory}."
+    _print(f"Speed on {hardware(report.environment)}", table, note)
+
+
+def _table(words: Sequence[str], figures: Sequence[str]) -> Table:
+    style = box.SIMPLE_HEAD if results.is_terminal else box.MARKDOWN
+    table = Table(box=style, show_edge=not results.is_terminal, collapse_padding=results.is_terminal)
+    for heading in words:
+        table.add_column(heading, overflow="fold")
+    for heading in figures:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _print(title: str, table: Table, note: str) -> None:
+    results.print(printable(title), style="bold cyan", soft_wrap=True)
+    if not results.is_terminal:
+        table.width = results.measure(table, options=results.options.update_width(10_000)).maximum
+    results.print(table, crop=False)
+    if note:
+        results.print(note, style="dim", soft_wrap=not results.is_terminal)
+    results.print()
+
+
+def _figure(value: float | None, places: int) -> str:
+    return "" if value is None else f"{value:.{places}f}"
+
+
+def _millions(count: int | None) -> str:
+    return "" if count is None else f"{count / 1e6:.2f}M"
