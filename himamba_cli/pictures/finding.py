@@ -1,6 +1,6 @@
 """Finding the pictures in a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from himamba_cli.errors import HimambaError
@@ -12,7 +12,7 @@ def find_pictures(folder: Path, recursive: bool = True) -> list[Path]:
     return [path for path in find_files(folder, recursive) if is_picture(path)]
 
 
-def find_files(folder: Path, recursive: bool) -> Iterator[Path]:
+def find_files(folder: Path, recursive: bool, report: Callable[[HimambaError], object] | None = None) -> Iterator[Path]:
     """The files that are not hidden, sorted by path. A folder that links lead back to is visited once."""
     visited = set()
 
@@ -21,7 +21,11 @@ def find_files(folder: Path, recursive: bool) -> Iterator[Path]:
         try:
             paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
         except OSError as error:
-            raise HimambaError(f"{folder}: cannot list the folder ({error.strerror})") from error
+            failure = HimambaError(f"{folder}: cannot list the folder ({error.strerror})")
+            if report is None:
+                raise failure from error
+            report(failure)
+            return
         for path in paths:
             if path.is_file():
                 yield path

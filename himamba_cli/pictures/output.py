@@ -80,7 +80,7 @@ def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> It
 def changes(rows: Rows, page: Page) -> Iterator[tuple[int, int, np.ndarray]]:
     """Each frame as the top, left and pixels of a box round what differs from the one before. Corners are even."""
     previous = None
-    for _ in range(page.frames):
+    for _ in range(page.frames - page.poster):
         frame = rows.take(page.size[0])
         if previous is None:
             yield 0, 0, frame

@@ -29,22 +29,19 @@ class Page:
     orientation: int = 1  # as EXIF numbers it
     delays: tuple[float, ...] = ()  # milliseconds for each frame of an animation
     plays: int = 0  # 0 is for ever
+    poster: bool = False  # an APNG may start with a picture that is no part of the animation
 
     @property
     def frames(self) -> int:
-        return len(self.delays) or 1
+        return self.poster + len(self.delays) or 1
 
     @property
     def pixels(self) -> int:
         return self.size[0] * self.size[1] * self.frames
 
     @property
-    def sideways(self) -> bool:
-        return self.orientation > 4
-
-    @property
     def upright_size(self) -> Size:
-        return (self.size[1], self.size[0]) if self.sideways else self.size
+        return (self.size[1], self.size[0]) if self.orientation > 4 else self.size
 
 
 @dataclass

@@ -73,8 +73,10 @@ def decode_frames(picture: Picture, index: int, name: str, srgb: bool = False) -
             raise ValueError("not the size that the header gives")
         if image.interpretation == "cmyk":
             image = pixels.cmyk_to_srgb(image, colour.icc)
+            page.metadata.dropped.add("CMYK (now sRGB)")
         elif image.interpretation in ("lab", "labs", "labq"):
             image = image.colourspace("srgb" if page.depth == 8 else "rgb16")
+            page.metadata.dropped.add("Lab (now sRGB)")
         elif srgb and (profile := colour.profile(grey=image.bands < 3)):
             image = pixels.to_srgb(image, profile)
         if image.bands > 4:

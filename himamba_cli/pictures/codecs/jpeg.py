@@ -24,7 +24,6 @@ JFIF, ICC, PHOTOSHOP, MULTI_PICTURE = b"JFIF\0", b"ICC_PROFILE\0", b"Photoshop 3
 XMP, XMP_EXTENSION = b"http://ns.adobe.com/xap/1.0/\0", b"http://ns.adobe.com/xmp/extension/\0"
 ISO_GAIN_MAP = b"urn:iso:std:iso:ts:21496"
 PART = 65_400  # of a block that is split over segments
-LONGEST_SEGMENT = 65_533
 MP_ENTRIES, MP_PREVIEW = 0xB002, 1
 # Samsung appends its own, and lists them in the last bytes.
 TRAILERS = {b"MotionPhoto_Data": attachments.MOTION_CLIP, b"DualShot_DepthMap": attachments.DEPTH_MAP}

@@ -44,7 +44,8 @@ def chunk(kind: bytes, content: bytes) -> bytes:
 
 def read(source: Source, data: Data) -> Picture:
     found: dict[bytes, bytes] = {}
-    metadata, delays = Metadata(), []
+    metadata, poster = Metadata(), False
+    delays: list[float] = []
     for kind, place in chunks(data):
         if kind in (b"tEXt", b"zTXt", b"iTXt"):
             with suppress(ValueError, zlib.error):
@@ -52,7 +53,9 @@ def read(source: Source, data: Data) -> Picture:
         elif kind == b"fcTL":
             numerator, denominator = FRAME_CONTROL.unpack(data[place])[5:7]
             delays.append(1000 * numerator / (denominator or 100))
-        elif kind not in (b"IDAT", b"fdAT"):
+        elif kind == b"IDAT":
+            poster = not delays
+        elif kind != b"fdAT":
             found[kind] = data[place]
     width, height, depth = struct.unpack_from(">IIB", found[b"IHDR"])
     icc = b""
@@ -70,7 +73,7 @@ def read(source: Source, data: Data) -> Picture:
     frames, page.plays = struct.unpack(">II", found[b"acTL"])
     if len(delays) < frames:
         raise EOFError
-    page.delays = tuple(delays)
+    page.delays, page.poster = tuple(delays), poster
     return Picture(PNG, [page], lambda _: pixels.stacked(compose(data, found, page)))
 
 
@@ -107,11 +110,12 @@ def read_text(kind: bytes, content: bytes, metadata: Metadata) -> None:
 
 def compose(data: Data, found: dict[bytes, bytes], page: Page) -> Iterator[np.ndarray]:
     """Each frame of an APNG as it is shown, by decoding it as a PNG of its own and laying it on the canvas."""
-    frames: list[tuple[tuple, list[bytes]]] = []
+    cleared_after = (0, *page.size[::-1], 0, 0, 0, 0, 1, 0)
+    frames: list[tuple[tuple, list[bytes]]] = [(cleared_after, [])] if page.poster else []
     for kind, place in chunks(data):
         if kind == b"fcTL":
             frames.append((FRAME_CONTROL.unpack(data[place]), []))
-        elif kind in (b"IDAT", b"fdAT") and frames:
+        elif kind in (b"IDAT", b"fdAT"):
             frames[-1][1].append(chunk(b"IDAT", data[place][4 * (kind == b"fdAT") :]))
     palette = [chunk(kind, found[kind]) for kind in (b"PLTE", b"tRNS") if kind in found]
     canvas = None
@@ -140,13 +144,14 @@ def write(file: BinaryIO, output: Output) -> None:
     header = struct.pack(">IIBB3x", *page.size[::-1], page.depth, COLOUR_TYPES[rows.channels])
     file.write(SIGNATURE + chunk(b"IHDR", header) + chunk(b"hiMB", output.stamp))
     file.writelines(metadata_chunks(page.metadata, grey=rows.channels < 3))
-    if not page.delays:
+    if page.delays:
+        file.write(chunk(b"acTL", struct.pack(">II", len(page.delays), page.plays)))
+    if page.poster or not page.delays:
         file.writelines(chunk(b"IDAT", part) for part in deflated(rows.bands(page.size[0])))
-    else:
-        file.write(chunk(b"acTL", struct.pack(">II", page.frames, page.plays)))
+    if page.delays:
         sequence = count()
-        for index, (top, left, box) in enumerate(changes(rows, page)):
-            seconds = Fraction(page.delays[index]) / 1000
+        for index, (top, left, box) in enumerate(changes(rows, page), start=page.poster):
+            seconds = Fraction(page.delays[index - page.poster]) / 1000
             delay = seconds.limit_denominator(max(1, int(65535 / max(seconds, 1)))).as_integer_ratio()
             control = FRAME_CONTROL.pack(next(sequence), box.shape[1], len(box), left, top, *delay, 0, 0)
             file.write(chunk(b"fcTL", control))

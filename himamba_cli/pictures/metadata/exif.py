@@ -1,12 +1,14 @@
 """EXIF: the camera's tags stay, and those that describe the old pixels go."""
 
 import struct
+from copy import deepcopy
 from dataclasses import dataclass, field
 
 from himamba_cli.pictures.metadata import attachments
 from himamba_cli.pictures.metadata.ifd import DOUBLE, EXIF, MAKER_NOTE, SHORT, Directory, Layout, Tag, rational
 
 PREFIX = b"Exif\0\0"
+LONGEST_SEGMENT = 65_533
 ORIENTATION, X_RESOLUTION, Y_RESOLUTION, RESOLUTION_UNIT = 274, 282, 283, 296
 XMP, IPTC, PHOTOSHOP, ICC = 700, 33723, 34377, 34675
 INCHES = {2: 1, 3: 2.54}
@@ -53,9 +55,11 @@ class Exif:
         self, dpi: tuple[float, float] | None, down: float, across: float, orientation: int, dropped: set[str]
     ) -> "Exif":
         root = self.root.without(STORAGE)
+        if (root.tags.keys() | root.children.keys()) <= {ORIENTATION, X_RESOLUTION, Y_RESOLUTION, RESOLUTION_UNIT}:
+            return Exif()
         if ORIENTATION in root.tags:
             root.tags[ORIENTATION] = Tag(SHORT, (1,))
-        if self and dpi:
+        if dpi:
             root.tags |= resolution_tags(dpi)
         if EXIF in root.children:
             camera = root.children[EXIF] = root.children[EXIF].without(OLD_PIXELS)
@@ -68,6 +72,18 @@ class Exif:
             root = root.without({GEO_SCALE, GEO_TIE_POINTS, GEO_MATRIX, GEO_KEYS})
             dropped.add("map coordinates")
         return Exif(root, self.order)
+
+    def fits_a_segment(self) -> bool:
+        return len(PREFIX + self.block()) <= LONGEST_SEGMENT
+
+    def shortened(self) -> "Exif":
+        """Without its longest tags, until it fits in a JPEG file."""
+        exif = deepcopy(self)
+        while not exif.fits_a_segment():
+            tags = [(holder, number) for holder in (exif.root, *exif.root.children.values()) for number in holder.tags]
+            holder, number = max(tags, key=lambda tag: len(tag[0].blob(tag[1], self.order)))
+            del holder.tags[number]
+        return exif
 
     def start(self, header: bytes) -> tuple[bytes, int]:
         """The start of a TIFF file or EXIF block, and the maker note's offset if the note is in it.

@@ -105,7 +105,7 @@ class Layout:
         return self.count.size + (len(directory.tags) + len(directory.children)) * self.entry.size
 
     def write(self, directory: Directory, start: int, note_offset: int = 0) -> bytes:
-        """A directory that will stand at `start`, then its values. With `note_offset` the maker note is already there."""
+        """A directory to stand at `start`, then its values. With `note_offset` the maker note is already there."""
         pointer = self.pointer
         values_start = start + self.table_size(directory) + pointer.size
         table, values = bytearray(), bytearray()
