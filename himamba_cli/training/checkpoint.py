@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,17 +33,25 @@ class Checkpoint(NamedTuple):
 def claimed(folder: Path) -> Iterator[None]:
     """Keep other runs out of the folder, and clear away what a killed one left half-written."""
     try:
+        new = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout as error:
         raise HimambaError(f"{folder}: another run is training there; choose another --out") from error
     except OSError as error:
         raise HimambaError(f"{folder}: cannot write there ({error.strerror}); choose another --out") from error
-    with lock:
-        if (folder / CHECKPOINT).exists():
-            for partial in [*folder.glob(".himamba-*.part"), *(folder / EXPORT).parent.glob(".himamba-*.part")]:
-                partial.unlink()
-        yield
+    try:
+        with lock:
+            if (folder / CHECKPOINT).exists():
+                for partial in [*folder.glob(".himamba-*.part"), *(folder / EXPORT).parent.glob(".himamba-*.part")]:
+                    partial.unlink()
+            yield
+    finally:
+        if not (folder / CHECKPOINT).exists():  # a run that never began leaves nothing
+            with suppress(OSError):
+                (folder / ".lock").unlink(missing_ok=True)
+                for path in new:
+                    path.rmdir()
 
 
 def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
@@ -90,7 +98,7 @@ def load_checkpoint(folder: Path, recipe: Recipe) -> Checkpoint | None:
 
 
 def _keys(recipe: Recipe) -> dict[str, Any]:
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, table in recipe.model_dump().items():
         keys |= {f"{name}.{key}": value for key, value in table.items()} if isinstance(table, dict) else {name: table}
     return keys

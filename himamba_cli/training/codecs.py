@@ -43,11 +43,11 @@ class Codecs:
 
         It leaves out intra prediction, which goes block by block. The steps are fitted to libwebp's errors.
         """
-        step = 2.0 + 1.45 * (100 - quality) ** 0.75
+        step = 3 + (100 - quality) / 2
         planes = self._encoded(pictures, shift)
         luma, chroma = (
             _deblocked(self._quantised(x, size * self._webp_steps, 4, dead_zone=0.1), size)
-            for x, size in ((planes[:, :1], step), (F.avg_pool2d(planes[:, 1:], 2), 0.6 * step))
+            for x, size in ((planes[:, :1], step), (F.avg_pool2d(planes[:, 1:], 2), 0.9 * step))
         )
         return self._decoded(luma, _doubled(chroma), shift, pictures)
 

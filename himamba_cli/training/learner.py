@@ -16,7 +16,9 @@ from himamba_cli.training.processes import Processes
 from himamba_cli.training.recipe import OptimiserSettings, Recipe
 from himamba_cli.training.task import Task
 
-LOSS_SCALE = 2.0**18  # keeps float16 gradients clear of underflow; halved when they overflow
+# A GPU's float16 gradients need a loss scale. It halves when they overflow, and otherwise doubles in 500 steps.
+FIRST_LOSS_SCALE, GREATEST_LOSS_SCALE = 2.0**16, 2.0**20
+Snapshot = dict[str, tuple[Tensor, Tensor]]  # each optimiser's state and count of steps
 
 
 class Learner:
@@ -40,11 +42,11 @@ class Learner:
         self._sizes = [optimiser.state.shape[1] for optimiser in self._optimisers.values()]
         self._sums = torch.zeros(sum(self._sizes) + 1, device=device)  # the gradients, then the loss
         self._pace, self._outcome = torch.zeros((), device=device), torch.zeros(2, device=device)
-        self._loss_scale = torch.tensor(LOSS_SCALE, device=device)
+        self._loss_scale = torch.ones((), device=device)
         self._batch: dict[str, Tensor] = {}
         self._drawn: dict[int, list[dict[str, Tensor]]] = {}
         self._accumulate, self._update = self._accumulate_eagerly, self._update_eagerly
-        self.keep()
+        self.good = self.snapshot()
 
     def step(self, number: int, pace: float) -> tuple[float, bool]:
         """The loss, and whether the step was taken. What it learns from depends on the seed and `number` alone."""
@@ -66,26 +68,26 @@ class Learner:
         loss, sound = self._outcome.tolist()
         return loss, bool(sound)
 
-    def averaged(self) -> Network:
-        """A copy of the network with the average of its weights."""
+    def averaged(self, last_good: bool = False) -> Network:
+        """A copy of the network with the average of its weights, as it is now or as it was in the last good state."""
         network, optimiser = copy.deepcopy(self.network), self._optimisers["network"]
-        network.load_state_dict(optimiser.by_name(optimiser.state[AVERAGE]), strict=False)
+        state = self.good["network"][0] if last_good else optimiser.state
+        network.load_state_dict(optimiser.by_name(state[AVERAGE]), strict=False)
         return network.eval()
 
-    def keep(self) -> None:
-        """Remember the present state as good."""
-        self._good = {key: (each.state.clone(), each.steps.clone()) for key, each in self._optimisers.items()}
+    def snapshot(self) -> Snapshot:
+        return {key: (each.state.clone(), each.steps.clone()) for key, each in self._optimisers.items()}
 
     def go_back(self) -> None:
         for key, optimiser in self._optimisers.items():
-            torch._foreach_copy_([optimiser.state, optimiser.steps], self._good[key])
+            torch._foreach_copy_([optimiser.state, optimiser.steps], self.good[key])
             optimiser.publish()
 
     def tensors(self) -> dict[str, Tensor]:
         """Views of all that a checkpoint holds, by name."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for key, optimiser in self._optimisers.items():
-            for when, (state, steps) in (("now", (optimiser.state, optimiser.steps)), ("good", self._good[key])):
+            for when, (state, steps) in (("now", (optimiser.state, optimiser.steps)), ("good", self.good[key])):
                 tensors |= {f"{key}/{when}/{name}": view for name, view in optimiser.by_name(state).items()}
                 tensors[f"{key}/{when}"] = steps
             fixed = self._modules[key].state_dict()
@@ -120,8 +122,8 @@ class Learner:
         for optimiser, gradient in zip(self._optimisers.values(), self._sums[:-1].split(self._sizes), strict=True):
             optimiser.step(gradient, self._pace, sound)
         self._outcome.copy_(torch.stack([self._sums[-1], sound.float()]))
-        if self._device.type != "cpu":
-            self._loss_scale.mul_(torch.where(sound, 2 ** (1 / 500), 0.5)).clamp_(1, LOSS_SCALE)
+        if self._device.type == "cuda":
+            self._loss_scale.mul_(torch.where(sound, 2 ** (1 / 500), 0.5)).clamp_(1, GREATEST_LOSS_SCALE)
 
     def _record(self, number: int) -> None:
         """Two CUDA graphs, so that parts can add up and processes can exchange gradients between them."""
@@ -130,7 +132,7 @@ class Learner:
         self._accumulate = _graphed(self._accumulate_eagerly)
         self._sums.fill_(torch.nan)  # so the steps that warm up are skipped
         self._update = _graphed(self._update_eagerly)
-        self._loss_scale.fill_(LOSS_SCALE)
+        self._loss_scale.fill_(FIRST_LOSS_SCALE)
 
 
 def _graphed(function: Callable[[], None]) -> Callable[[], None]:

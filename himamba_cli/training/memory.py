@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from himamba_cli.engine.device import working_memory
 from himamba_cli.errors import UsageError
 from himamba_cli.kernels.reference import Backend
 from himamba_cli.models.network import Network
@@ -24,7 +25,7 @@ def choose_parts(recipe: Recipe, network: Network, ops: Backend, processes: int)
         )
     if batch.parts:
         return batch.parts
-    room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else HOST_BYTES
+    room = working_memory(device) * 3 // 2 if device.type == "cuda" else HOST_BYTES
     needed = own * batch.crop**2 * _bytes_per_pixel(recipe, network, ops, device)
     return next((parts for parts in choices if needed / parts <= room), choices[-1])
 

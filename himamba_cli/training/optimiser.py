@@ -15,7 +15,6 @@ from himamba_cli.training.recipe import OptimiserSettings
 
 WEIGHTS, AVERAGE, MOMENTUM, VARIANCE = range(4)  # the rows of `Optimiser.state`
 MUON_MOMENTUM = 0.95
-SLOWEST_DECAY = -2.3  # the least A_log: it bounds a scan's states, which half precision must hold
 
 
 class Optimiser:
@@ -35,7 +34,7 @@ class Optimiser:
         matrices = [shapes[name] for name in self.names if shapes[name]]
         self._orthogonalised = Orthogonaliser(matrices, weights.device) if matrices else None
         rules = torch.tensor([self._rules(name, trained[name], shapes[name]) for name in self.names])
-        self._rates, self._decays, self._floors = rules.T.repeat_interleave(torch.tensor(self._sizes), 1).to(weights)
+        self._rates, self._decays = rules.T.repeat_interleave(torch.tensor(self._sizes), 1).to(weights)
 
     def by_name(self, vectors: Tensor) -> dict[str, Tensor]:
         """Views of each parameter's part of the last dimension."""
@@ -63,7 +62,7 @@ class Optimiser:
             velocity = momentum[adam:].lerp_(gradient[adam:], (1 - MUON_MOMENTUM) * on)
             update = torch.cat([update, self._orthogonalised(gradient[adam:].lerp(velocity, MUON_MOMENTUM))])
         change = update.mul_(self._rates).addcmul_(weights, self._decays)
-        weights.addcmul_(change, -pace * on).clamp_(min=self._floors)
+        weights.addcmul_(change, -pace * on)
         # Early on the average forgets faster, or it would stay near the start for a whole short run.
         average.lerp_(weights, (1 - ((1 + steps) / (10 + steps)).clamp(max=settings.average)) * on)
         self.publish()
@@ -81,13 +80,13 @@ class Optimiser:
         dense = name.endswith("weight") and value.ndim > 1 and min(value.shape[:2]) > 1 and "dt_proj" not in name
         return (len(value), value[0].numel()) if self._settings.muon and dense and not self._is_slow(name) else ()
 
-    def _rules(self, name: str, value: Tensor, matrix: tuple[int, ...]) -> tuple[float, float, float]:
-        """A parameter's rate, its decay in a step and its least value."""
-        settings, floor = self._settings, SLOWEST_DECAY if name.endswith("A_log") else -math.inf
+    def _rules(self, name: str, value: Tensor, matrix: tuple[int, ...]) -> tuple[float, float]:
+        """A parameter's rate, and its decay in a step."""
+        settings = self._settings
         if not matrix:
-            return settings.adam * (settings.slow_share if self._is_slow(name) else 1), 0, floor
+            return settings.adam * (settings.slow_share if self._is_slow(name) else 1), 0
         rate = settings.muon * (0.3 if value[0, 0].numel() > 1 else 1)  # convolutions go slower
-        return rate * 0.2 * math.sqrt(max(matrix)), rate * settings.decay, floor  # as large a step as Adam's
+        return rate * 0.2 * math.sqrt(max(matrix)), rate * settings.decay  # as large a step as Adam's
 
 
 def scheduled(settings: OptimiserSettings, step: int, spent: float) -> float:

@@ -7,7 +7,8 @@ from pydantic import BaseModel
 
 from himamba_cli.errors import HimambaError
 
-BAD_FACTOR = 3  # times the usual loss
+BAD_FACTOR, GOOD_FACTOR = 3, 1.5  # times the best smoothed loss
+FLOOR = 0.02
 PATIENCE = 25  # bad steps in a row
 KEEP_EVERY = 100  # steps
 SLOWDOWN = 0.6
@@ -30,9 +31,9 @@ class Progress(BaseModel):
     bad_in_a_row: int = 0
     returns: int = 0
     returns_to_this_state: int = 0
-    since_kept: int = 0
+    kept_at: int = 0  # or returned at
     good_step: int = 0
-    good_loss: float | None = None
+    best_loss: float | None = None
     bicubic: dict[int, float] = {}  # PSNR by scale
     rows: list[Row] = []
 
@@ -41,27 +42,37 @@ class Progress(BaseModel):
         """What the returns to a good state have left of the rates."""
         return SLOWDOWN**self.returns
 
-    def judge(self, loss: float, taken: bool) -> Literal["keep", "go back"] | None:
-        """Count a step, and say what to do with the state after it."""
+    @property
+    def wants_snapshot(self) -> bool:
+        """Whether to copy the state before the next step, whose loss will show if that state is good."""
+        return self.step >= self.kept_at + KEEP_EVERY and (self.loss or 0) <= GOOD_FACTOR * (self.best_loss or math.inf)
+
+    @property
+    def ailing(self) -> bool:
+        return self.bad_in_a_row >= PATIENCE // 3
+
+    def judge(self, loss: float, taken: bool) -> Literal["good", "bad", "go back"]:
+        """Count a step."""
         self.step += 1
         self.skipped += not taken
-        usual = min(self.loss or math.inf, self.good_loss or math.inf)
-        # The floor spares a run that starts on a flat picture, whose loss is near zero.
-        if taken and loss <= max(BAD_FACTOR * usual, 0.02 if self.step > PATIENCE else 1):
+        # The floor spares a run on nearly flat pictures, whose usual loss is next to nothing.
+        if taken and loss <= max(BAD_FACTOR * (self.best_loss or self.loss or math.inf), FLOOR):
             self.loss = loss if self.loss is None else self.loss + (loss - self.loss) * max(1 / self.step, 0.02)
-            self.bad_in_a_row, self.since_kept = 0, self.since_kept + 1
-            if self.since_kept < KEEP_EVERY:
-                return None
-            self.since_kept, self.returns_to_this_state, self.good_step, self.good_loss = 0, 0, self.step, self.loss
-            return "keep"
+            self.bad_in_a_row = 0
+            return "good"
         self.bad_in_a_row += 1
         if self.bad_in_a_row < PATIENCE:
-            return None
+            return "bad"
         if self.returns_to_this_state == MOST_RETURNS:
             raise HimambaError(
                 f"the loss went bad {MOST_RETURNS + 1} times after step {self.good_step:,}; "
                 "start again with lower optimiser.muon and optimiser.adam"
             )
         self.returns, self.returns_to_this_state = self.returns + 1, self.returns_to_this_state + 1
-        self.bad_in_a_row, self.since_kept, self.loss = 0, 0, self.good_loss or self.loss
+        self.bad_in_a_row, self.kept_at, self.loss = 0, self.step, self.best_loss or self.loss
         return "go back"
+
+    def note_kept(self) -> None:
+        """The state before the step just judged is now the last good one."""
+        self.kept_at = self.good_step = self.step - 1
+        self.returns_to_this_state, self.best_loss = 0, min(self.best_loss or math.inf, self.loss or 0)

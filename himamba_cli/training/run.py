@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
+from threading import Thread
 from typing import NamedTuple, Protocol
 
 import torch
 
-from himamba_cli.engine import Engine
+from himamba_cli.engine.device import choose_device, is_out_of_memory
 from himamba_cli.errors import HimambaError
 from himamba_cli.kernels import load_backend
 from himamba_cli.training import reports
@@ -51,25 +52,28 @@ class Outcome(NamedTuple):
 def train(recipe: Recipe, folder: Path, watcher: Watcher, device: str | None = None, backend: str = "auto") -> Outcome:
     """Start a run in `folder`, or go on with the one that is there."""
     processes = Processes()
-    engine = Engine(new_network(recipe), device=processes.own_device(device), backend=backend)
+    chosen = choose_device(processes.own_device(device), backend)
     with ExitStack() as stack:
-        stack.enter_context(processes.joined(engine.device))
+        stack.enter_context(processes.joined(chosen))
         if processes.leads:
             stack.enter_context(claimed(folder))
-        return Run(recipe, folder, watcher, engine, processes).finish()
+        return Run(recipe, folder, watcher, chosen, backend, processes).finish()
 
 
 class Run:
-    def __init__(self, recipe: Recipe, folder: Path, watcher: Watcher, engine: Engine, processes: Processes):
+    def __init__(
+        self, recipe: Recipe, folder: Path, watcher: Watcher, device: torch.device, backend: str, processes: Processes
+    ):
         self._recipe, self._folder, self._watcher, self._processes = recipe, folder, watcher, processes
-        self._device, self._backend, network = engine.device, engine.ops.name, engine.network.train()
+        network, ops = new_network(recipe).to(device).train(), load_backend(backend, device)
+        self._device, self._backend = device, ops.name
         checkpoint = processes.from_leader(load_checkpoint(folder, recipe) if processes.leads else None)
         loss = Loss(recipe.loss, self._device)
-        parts = choose_parts(recipe, network, engine.ops, processes.count)
+        parts = choose_parts(recipe, network, ops, processes.count)
         size = recipe.batch.size // (parts * processes.count)
         part = recipe.model_copy(update={"batch": recipe.batch.model_copy(update={"size": size})})
         self._task = self._new_task(part)
-        self._learner = Learner(part, network, engine.ops, self._task, loss, parts, processes)
+        self._learner = Learner(part, network, ops, self._task, loss, parts, processes)
         self._progress = self._resumed(checkpoint) if checkpoint else Progress()
         self._examples: list[Example] = []
         self._validation_cost = 0.0
@@ -83,18 +87,17 @@ class Run:
         progress, budget = self._progress, self._recipe.budget
         if not progress.rows:
             self._validate()
-        first_step, stopped_by = progress.step, 0
-        with _noting_signals() as signals, self._watcher.watching() as show:
-            first_second = saved = progress.seconds
-            began, estimated = None, False
+        first_step, first_second, stopped_by = progress.step, progress.seconds, 0
+        with _noting_signals(self._watcher) as signals, self._watcher.watching() as show:
+            began, saved, estimated = None, first_second, False
             while (spent := budget.spent(progress.step, progress.seconds)) < 1 and not stopped_by:
                 self._step(spent)
-                if began is None:  # the first step compiles, so the clock starts after it
-                    began = time.monotonic()
-                    continue
+                began = began or time.monotonic()  # the first step compiles, so the clock starts after it
                 clock = first_second + time.monotonic() - began
                 progress.seconds, stop = self._processes.greatest(clock, max(signals, default=0))
                 stopped_by = int(stop)
+                if progress.step == first_step + 1:
+                    continue
                 status = self._status(progress.step - first_step - 1, progress.seconds - first_second)
                 if not estimated and progress.seconds - first_second > ESTIMATE_AFTER:
                     estimated = True
@@ -110,15 +113,19 @@ class Run:
 
     def _step(self, spent: float) -> None:
         progress = self._progress
+        before = self._learner.snapshot() if progress.wants_snapshot else None
         try:
             loss, taken = self._learner.step(progress.step, self._pace(spent))
-        except torch.OutOfMemoryError as error:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise HimambaError(
                 f"{self._device}: out of memory; cut the batch with --set batch.parts=N, or lower batch.crop"
             ) from error
         verdict = progress.judge(loss, taken)
-        if verdict == "keep":
-            self._learner.keep()
+        if verdict == "good" and before:
+            self._learner.good = before
+            progress.note_kept()
         elif verdict == "go back":
             self._learner.go_back()
             self._watcher.say(
@@ -159,7 +166,7 @@ class Run:
             return
         with torch.no_grad():
             ops = load_backend(self._backend, self._device)
-            self._examples = list(self._task.examples(self._learner.averaged(), ops))
+            self._examples = list(self._task.examples(self._learner.averaged(progress.ailing), ops))
         row = Row(
             step=progress.step,
             seconds=progress.seconds,
@@ -177,8 +184,7 @@ class Run:
         progress, folder = self._progress, self._folder
         self._validate()
         save_checkpoint(Checkpoint(self._recipe, self._task.fingerprint, progress, self._learner.tensors()), folder)
-        if not progress.bad_in_a_row:
-            export(self._learner.averaged(), self._recipe, self._task.description, progress, folder)
+        export(self._learner.averaged(progress.ailing), self._recipe, self._task.description, progress, folder)
         reports.write_metrics(progress, folder)
         reports.draw_samples(self._examples, folder)
         reports.draw_curves(progress, folder)
@@ -209,7 +215,7 @@ class Run:
 
 
 @contextmanager
-def _noting_signals() -> Iterator[list[int]]:
+def _noting_signals(messages: Messages) -> Iterator[list[int]]:
     """Note Ctrl-C and SIGTERM, so that the step can end and be saved. A second Ctrl-C stops at once."""
     received: list[int] = []
 
@@ -217,6 +223,8 @@ def _noting_signals() -> Iterator[list[int]]:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
+        # From a thread, since the signal may have broken into a write to the terminal.
+        Thread(target=messages.say, args=("Saving after this step; Ctrl-C again stops without saving",)).start()
 
     before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

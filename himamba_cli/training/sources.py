@@ -61,7 +61,9 @@ def files_of(source: str, archives: ExitStack, messages: Messages) -> list[File]
                 messages.say(f"Skipped {error}")
         elif is_picture(inner) and not is_report(inner):
             status = inner.stat()
-            files.append(File(inner.as_posix(), (status.st_size, status.st_mtime_ns), partial(Path, inner)))
+            files.append(
+                File(inner.as_posix(), (status.st_size, status.st_mtime_ns, status.st_mode), partial(Path, inner))
+            )
     return files
 
 

@@ -73,6 +73,9 @@ def _new_himamba(recipe: Recipe) -> HiMamba:
     size = (settings.size or "S").upper()
     if size not in SIZES:
         raise UsageError(f"model.size = {settings.size}: choose from {', '.join(SIZES)}")
+    for key, value in settings.settings.items():
+        if any(type(number) in (int, float) and number <= 0 for number in (value if type(value) is list else [value])):
+            raise UsageError(f"model.{key} = {value}: it should be greater than 0")
     network = configured("hi-mamba", source.config if source and not settings.size else SIZES[size], recipe)
     assert isinstance(network, HiMamba)
     if network.config.channels < 3:
@@ -93,10 +96,10 @@ def _start_as_bilinear(network: HiMamba) -> None:
         elif isinstance(module, Block):
             for name, value in module.named_parameters():
                 if name in ("local.out_proj.weight", "ffn.out_proj.weight", "ffn.3.weight", "region_up.weight"):
-                    value *= 0.1
+                    value.mul_(0.1)
     for name, value in network.named_parameters():
         if (fnmatchcase(name, "groups.*.conv.*") and ".blocks." not in name) or name.startswith(("conv.", "heads.")):
-            value *= 0.1 if name.endswith("weight") else 0
+            value.mul_(0.1 if name.endswith("weight") else 0)
     state = network.state_dict()
     state["stem.weight"][:3], state["stem.bias"][:3] = 0, 0
     state["stem.weight"][:3, :, 1, 1] = torch.eye(3)
