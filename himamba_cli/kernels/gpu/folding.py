@@ -1,0 +1,122 @@
+"""From parameters to the padded, folded matrices that kernels take, and from their gradients back.
+
+A layer's fold is one launch, in which each program takes STRIP inner channels of every matrix. With BACKWARD the same
+kernel reads the gradient of each folded matrix in its place, and writes the gradients of the parameters.
+"""
+
+# mypy: allow-untyped-defs
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+from himamba_cli.kernels.gpu.launch import padded
+from himamba_cli.kernels.gpu.tiles import add_column_sums, load, load_row, store
+
+STRIP = tl.constexpr(16)
+Folded = TypeVar("Folded")
+
+
+@triton.jit
+def fold_matrix(
+    Raw, DRaw, Folded, rows, columns, scale, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    PADDED_HEIGHT: tl.constexpr, PADDED_WIDTH: tl.constexpr, BACKWARD: tl.constexpr,
+):  # fmt: skip
+    """Pads `scale * Raw`. With BACKWARD, returns the gradient of `scale`, not yet summed."""
+    raw = load(Raw, rows, HEIGHT, columns, WIDTH)
+    if BACKWARD:
+        gradient = load(Folded, rows, PADDED_HEIGHT, columns, PADDED_WIDTH)
+        store(DRaw, rows, HEIGHT, columns, WIDTH, scale * gradient)
+        raw *= gradient
+    else:
+        store(Folded, rows, PADDED_HEIGHT, columns, PADDED_WIDTH, scale * raw)
+    return raw
+
+
+@triton.jit
+def fold_input(
+    raw, draw, Folded, half, INNER: tl.constexpr, D: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr,
+    SPAN: tl.constexpr, TAPS: tl.constexpr, BIASED: tl.constexpr, BACKWARD: tl.constexpr,
+):  # fmt: skip
+    """The norm's gain and shift, one half of `in_proj` and, with 9 taps, the depthwise 3x3, as (D, TAPS, WIDTH).
+
+    One dense 3x3 is more arithmetic than the pair, but on the tensor cores and with less to move. Biases go in
+    column C, where the norm holds 1, so that they vanish outside the picture as they should.
+    """
+    d, c = tl.program_id(0) * STRIP + tl.arange(0, STRIP), tl.arange(0, SPAN)
+    real, one = d < INNER, c[None, :] == C
+    source = tl.where(real, half * INNER + d, 2 * INNER)
+    weight = load(raw.in_proj, source, 2 * INNER, c, C)
+    gain, shift = load_row(raw.gain, c, C), load_row(raw.shift, c, C)
+    bias = tl.sum(weight * shift, 1)
+    if BIASED:
+        bias += tl.load(raw.in_bias + source, real, 0.0)
+    linear = tl.where(one, bias[:, None], weight * gain)
+    dlinear = tl.full([STRIP, SPAN], 0.0, tl.float32)
+    if TAPS == 1:
+        if BACKWARD:
+            dlinear = load(Folded, d, D, c, WIDTH)
+        else:
+            store(Folded, d, D, c, WIDTH, linear)
+    else:
+        for tap in range(TAPS):
+            factor = tl.load(raw.taps + source * TAPS + tap, real, 0.0)[:, None]
+            centre = d < tl.where(tap == TAPS // 2, INNER, 0)
+            if BACKWARD:
+                gradient = load(Folded, d * TAPS + tap, D * TAPS, c, WIDTH).to(tl.float32)
+                dlinear += factor * gradient
+                tl.store(draw.taps + source * TAPS + tap, tl.sum(gradient * linear, 1), real)
+                tl.store(draw.taps_bias + source, tl.sum(tl.where(one, gradient, 0.0), 1), centre)
+            else:
+                offset = tl.where(one, tl.load(raw.taps_bias + source, centre, 0.0)[:, None], 0.0)
+                store(Folded, d * TAPS + tap, D * TAPS, c, WIDTH, factor * linear + offset)
+    if BACKWARD:
+        dbias = tl.sum(tl.where(one, dlinear, 0.0), 1)
+        store(draw.in_proj, source, 2 * INNER, c, C, dlinear * gain + dbias[:, None] * shift)
+        add_column_sums(draw.gain, c, C, dlinear * weight)
+        add_column_sums(draw.shift, c, C, dbias[:, None] * weight)
+        if BIASED:
+            tl.store(draw.in_bias + source, dbias, real)
+
+
+def zeros_like_each(tensors: Sequence[Tensor | None]) -> list[Any]:
+    """Float32 zeros in the shape of each tensor that is not None, all filled by one launch."""
+    sizes = [0 if x is None else padded(x.numel()) for x in tensors]
+    device = next(x.device for x in tensors if x is not None)
+    parts = torch.zeros(sum(sizes), dtype=torch.float32, device=device).split(sizes)
+    return [
+        None if x is None else part[: math.prod(x.shape)].view(x.shape) for x, part in zip(tensors, parts, strict=True)
+    ]
+
+
+class FoldCache:
+    """Keeps each layer's folded weights until a parameter is replaced or changed in place.
+
+    Replayed CUDA graphs and fused optimisers change parameters without torch counting it. So a process that has
+    trained folds every time, and a captured graph holds the fold itself.
+    """
+
+    has_trained = False
+
+    def __init__(self) -> None:
+        self._entries: WeakKeyDictionary[nn.Module, tuple[list[tuple[int, int]], list[Tensor], Any]] = (
+            WeakKeyDictionary()
+        )
+
+    def get(self, layer: nn.Module, parameters: Sequence[Tensor | None], fold: Callable[[], Folded]) -> Folded:
+        sources = [x for x in parameters if x is not None]
+        FoldCache.has_trained |= torch.is_grad_enabled() and any(x.requires_grad for x in sources)
+        capturing = sources[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if FoldCache.has_trained or capturing or any(x.is_inference() for x in sources):
+            return fold()
+        stamp = [(x.data_ptr(), x._version) for x in sources]
+        if layer not in self._entries or self._entries[layer][0] != stamp:
+            with torch.inference_mode(False), torch.no_grad():  # the next caller may want gradients of its input
+                # holding the sources keeps their addresses from being used again
+                self._entries[layer] = stamp, [x.detach() for x in sources], fold()
+        return self._entries[layer][2]

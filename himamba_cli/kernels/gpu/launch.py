@@ -1,0 +1,97 @@
+"""Whether kernels can be launched on a device, and in what shapes."""
+
+# mypy: allow-untyped-defs
+import os
+import shutil
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Machine(NamedTuple):
+    multiprocessors: int
+    tensor_cores: bool  # that Triton uses: on Turing it multiplies matrices on the ordinary cores
+
+
+@cache
+def machine(device: torch.device) -> Machine:
+    if device.type != "cuda":  # Triton's interpreter
+        return Machine(1, True)
+    properties = torch.cuda.get_device_properties(device)
+    return Machine(properties.multi_processor_count, properties.major >= 8)
+
+
+def on_tensor_cores(x: Tensor) -> bool:
+    return x.dtype == torch.float16 and machine(x.device).tensor_cores
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def padded(width: int) -> int:
+    """The width at which rows are stored: whole 32-byte sectors, and sizes that tensor cores take."""
+    return ceil_div(width, 16) * 16
+
+
+def span(width: int) -> int:
+    """The smallest side of a Triton tile that holds `width`."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+def tiling(x: Tensor, inner: int, backward: bool = False) -> dict[str, int]:
+    """For a kernel that takes ROWS pixels of features `x`, SPAN wide, through `inner` channels, BLOCK at a time.
+
+    The sizes are the largest that stay in registers.
+    """
+    across = span(x.shape[-1])
+    if not on_tensor_cores(x):
+        rows, block, warps = 16, 32 if across <= 64 else 16, 4
+    elif across <= 64:
+        rows, block, warps = (32, 64, 4) if backward else (64, 128, 4)
+    else:
+        rows, block, warps = (16 if backward else 32), 64, 8 if across > 128 else 4
+    while block > 32 and inner % block and inner % (block // 2) == 0:
+        block //= 2
+    return {"ROWS": rows, "BLOCK": min(block, span(inner)), "num_warps": warps}
+
+
+def launch(kernel, grid: tuple[int, ...], *arguments, num_stages: int = 1, **constants) -> None:
+    kernel[grid](*arguments, **constants, num_stages=num_stages, enable_fp_fusion=True)
+
+
+def over_pixels(kernel, x: Tensor, *arguments, **constants) -> None:
+    """Launches `kernel(x, *arguments, pixels)` with a program for every ROWS pixels of x."""
+    pixels = x.numel() // x.shape[-1]
+    launch(kernel, (ceil_div(pixels, constants["ROWS"]),), x, *arguments, pixels, **constants)
+
+
+@triton.jit
+def _probe(Out):
+    tl.store(Out, 1.0)
+
+
+@cache
+def launch_obstacle(device: torch.device) -> str | None:
+    """Why Triton cannot launch kernels here, or None. It builds its link to the driver from C on first use."""
+    if sys.platform == "linux":  # Triton for Windows brings its own compiler
+        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+            return "needs a C compiler; install gcc, or use --backend auto"
+        if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists() and not (
+            Path(sysconfig.get_path("include"), "Python.h").exists()
+        ):
+            return "needs Python's headers; install python3-dev, or use --backend auto"
+    try:
+        with torch.cuda.device(device):
+            launch(_probe, (1,), torch.empty(1, device=device))
+    except Exception as error:  # a missing libcuda, an old driver or an unknown GPU each raise their own kind
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        return f"cannot launch kernels ({cause}); use --backend auto"
+    return None

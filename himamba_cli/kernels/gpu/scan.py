@@ -1,0 +1,302 @@
+"""The selective scan, forward and backward.
+
+A sequence is cut into chunks. Each chunk is summed from a zero state, `carry.py` carries states across chunks, and
+each chunk is replayed from its true state. One warp takes ROWS chunks and BLOCK channels, with the states in
+registers as a tuple of N tiles. A direction is index arithmetic, never a copy. Every loop asks for the next step's
+inputs before it works on this step's.
+
+u, delta: (batch, height, width, D), D padded. bc: (batch, height, width, any), with B and then C from column `first`.
+rates: (N + 1, D), which is A * log2(e) and then the weight of the path from u straight to y.
+"""
+
+# mypy: allow-untyped-defs
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from himamba_cli.kernels.gpu.carry import carry
+from himamba_cli.kernels.gpu.launch import ceil_div, launch, machine, span
+from himamba_cli.kernels.gpu.tiles import LN2, softplus_slope
+from himamba_cli.kernels.layers import Direction
+
+LANES = 32
+WARPS_PER_MULTIPROCESSOR = 16
+FEWEST_STEPS, MOST_STEPS = 8, 256
+
+scan_kernel = triton.jit(do_not_specialize=["slots", "chunks", "steps", "length", "line", "stride", "mirrored"])
+
+
+@triton.jit
+def _start(slots, chunks, steps, length, line, stride, mirrored, ROWS: tl.constexpr, FROM_END: tl.constexpr):
+    """Each row's slot (a chunk of one sequence), its steps, and a walk along it.
+
+    A walk is a place, where its sequence begins in memory, its move, and the move that follows at the end of a line.
+    """
+    slot = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    real = tl.minimum(slot, slots - 1)
+    step = real % chunks * steps
+    count = tl.minimum(steps, length - step)
+    sign = 1 - 2 * mirrored
+    if FROM_END:
+        step += count - 1
+        sign = -sign
+    place = step % line * stride + step // line
+    place = tl.where(mirrored != 0, length - 1 - place, place)
+    return slot, tl.where(slot < slots, count, 0), place, real // chunks * length, sign * stride, sign * (1 - length)
+
+
+@triton.jit
+def _advance(place, moving, move, turn, length):
+    """A row that has ended stays where it is, so that it reads what exists."""
+    moved = place + move
+    return tl.where(moving, tl.where((moved < 0) | (moved >= length), moved + turn, moved), place)
+
+
+@triton.jit
+def _read(X, pixel, live, d, D: tl.constexpr):
+    return tl.load(X + pixel.to(tl.int64) * D + d, live & (d < D), 0.0)
+
+
+@triton.jit
+def _write(X, pixel, live, d, D: tl.constexpr, tile):
+    tl.store(X + pixel.to(tl.int64) * D + d, tile, live & (d < D))
+
+
+@triton.jit
+def _scalars(BC, pixel, COUNT: tl.constexpr, PITCH: tl.constexpr):
+    row, values = BC + pixel.to(tl.int64) * PITCH, ()
+    for n in tl.static_range(COUNT):
+        values = values + (tl.load(row + n),)
+    return values
+
+
+@triton.jit
+def _states(States, slot, live, d, N: tl.constexpr, D: tl.constexpr):
+    first, inside, values = States + slot.to(tl.int64) * (N * D) + d, live & (d < D), ()
+    for n in tl.static_range(N):
+        values = values + (tl.load(first + n * D, inside, 0.0),)
+    return values
+
+
+@triton.jit
+def _zeros(N: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    zero, values = tl.full([ROWS, BLOCK], 0.0, tl.float32), ()
+    for _ in tl.static_range(N):
+        values = values + (zero,)
+    return values
+
+
+@scan_kernel
+def _sum_chunks(
+    X, Delta, BC, Rates, Own, Elapsed, slots, chunks, steps, length, line, stride, mirrored,
+    N: tl.constexpr, D: tl.constexpr, PITCH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ADJOINT: tl.constexpr,
+):  # fmt: skip
+    """The state that each chunk leaves, from X = u; or, from X = dy, the gradient of the state that enters it."""
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    slot, count, place, base, move, turn = _start(slots, chunks, steps, length, line, stride, mirrored, ROWS, ADJOINT)
+    a, h = _states(Rates, slot * 0, count > 0, d, N, D), _zeros(N, ROWS, BLOCK)
+    elapsed = tl.full([ROWS, BLOCK], 0.0, tl.float32)
+    if ADJOINT:
+        BC += N
+    pixel, live = base + place, count > 0
+    ahead = _read(X, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, N, PITCH)
+    for step in range(steps):
+        x, delta, b = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2]
+        live = step + 1 < count
+        place = _advance(place, live, move, turn, length)
+        pixel = base + place
+        ahead = _read(X, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, N, PITCH)
+        elapsed += delta
+        drive, new = delta * x, ()
+        for n in tl.static_range(N):
+            if ADJOINT:
+                new = new + (tl.exp2(delta * a[n]) * (h[n] + x * b[n].to(tl.float32)),)
+            else:
+                new = new + (tl.exp2(delta * a[n]) * h[n] + drive * b[n].to(tl.float32),)
+        h = new
+    _write(Elapsed, slot, count > 0, d, D, elapsed)
+    for n in tl.static_range(N):
+        _write(Own, slot.to(tl.int64) * N + n, count > 0, d, D, h[n])
+
+
+@scan_kernel
+def _replay(
+    U, Delta, BC, Rates, Entering, Y, slots, chunks, steps, length, line, stride, mirrored,
+    N: tl.constexpr, D: tl.constexpr, PITCH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    slot, count, place, base, move, turn = _start(slots, chunks, steps, length, line, stride, mirrored, ROWS, False)
+    a = _states(Rates, slot * 0, count > 0, d, N + 1, D)
+    h = _states(Entering, slot, (count > 0) & (count < length), d, N, D)
+    pixel, live = base + place, count > 0
+    ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, 2 * N, PITCH)
+    for step in range(steps):
+        u, delta, bc, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
+        live = step + 1 < count
+        place = _advance(place, live, move, turn, length)
+        pixel = base + place
+        ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, 2 * N, PITCH)
+        drive, y, new = delta * u, a[N] * u, ()
+        for n in tl.static_range(N):
+            state = tl.exp2(delta * a[n]) * h[n] + drive * bc[n].to(tl.float32)
+            y += state * bc[N + n].to(tl.float32)
+            new = new + (state,)
+        h = new
+        _write(Y, here, step < count, d, D, y)
+
+
+@scan_kernel
+def _replay_backward(
+    U, Delta, BC, Rates, Entering, Leaving, DY, Gained, DU, DDelta, DBC, DRates,
+    slots, chunks, steps, length, line, stride, mirrored,
+    N: tl.constexpr, D: tl.constexpr, PITCH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    SOFTPLUS: tl.constexpr,
+):  # fmt: skip
+    """Every gradient, from one sweep forward over the states h and one back over their gradients g.
+
+    No state is stored. Only the gradient q of a step's log decay needs both, q[t] = g[t] * decay[t] * h[t - 1], and
+    q[t] = q[t + 1] + dy[t] * C[t] * h[t] - g[t] * drive[t] * B[t], where each term is known to one of the sweeps.
+    Delta's gradient has the sum of A * q over states, and A's the sum of delta * q over steps.
+    """
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    slot, count, place, base, move, turn = _start(slots, chunks, steps, length, line, stride, mirrored, ROWS, False)
+    DBC += tl.program_id(1) * 2 * N
+    pitch = tl.num_programs(1) * 2 * N
+    a = _states(Rates, slot * 0, count > 0, d, N + 1, D)
+    h, da = _states(Entering, slot, (count > 0) & (count < length), d, N, D), _zeros(N, ROWS, BLOCK)
+    elapsed = tl.full([ROWS, BLOCK], 0.0, tl.float32)
+    dstraight, q = elapsed, elapsed
+    pixel, live = base + place, count > 0
+    ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
+    for step in range(steps):
+        u, delta, dy, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
+        bc = _scalars(BC, here, 2 * N, PITCH)
+        live = step + 1 < count
+        place = _advance(place, live, move, turn, length)
+        pixel = base + place
+        ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
+        elapsed += delta
+        dstraight += dy * u
+        drive, gained, new, new_da = delta * u, tl.full([ROWS, BLOCK], 0.0, tl.float32), (), ()
+        dbc = DBC + here.to(tl.int64) * pitch
+        for n in tl.static_range(N):
+            state = tl.exp2(delta * a[n]) * h[n] + drive * bc[n].to(tl.float32)
+            seen = dy * state
+            tl.store(dbc + N + n, tl.sum(seen, 1)[:, None], step < count)
+            seen *= bc[N + n].to(tl.float32)
+            gained += a[n] * seen
+            new, new_da = new + (state,), new_da + (da[n] + elapsed * seen,)
+        h, da = new, new_da
+        _write(Gained, here, step < count, d, D, gained)
+    tl.debug_barrier()
+
+    g, new_da = _states(Leaving, slot, (count > 0) & (count < length), d, N, D), ()
+    for n in tl.static_range(N):
+        q += a[n] * g[n] * h[n]
+        new_da = new_da + (da[n] + elapsed * g[n] * h[n],)
+    da = new_da
+    pixel, live = base + place, count > 0
+    ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
+    for step in range(steps):
+        u, delta, dy, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
+        bc, gained = _scalars(BC, here, 2 * N, PITCH), _read(Gained, here, step < count, d, D)
+        live = step + 1 < count
+        place = _advance(place, live, -move, -turn, length)
+        pixel = base + place
+        ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
+        drive, ddrive, new, new_da = delta * u, tl.full([ROWS, BLOCK], 0.0, tl.float32), (), ()
+        dbc = DBC + here.to(tl.int64) * pitch
+        for n in tl.static_range(N):
+            dstate = g[n] + dy * bc[N + n].to(tl.float32)
+            lost = dstate * drive
+            tl.store(dbc + n, tl.sum(lost, 1)[:, None], step < count)
+            lost *= bc[n].to(tl.float32)
+            ddrive += dstate * bc[n].to(tl.float32)
+            q -= a[n] * lost
+            new, new_da = new + (tl.exp2(delta * a[n]) * dstate,), new_da + (da[n] - elapsed * lost,)
+        g, da = new, new_da
+        q += gained
+        elapsed -= delta
+        ddelta = q * LN2 + ddrive * u
+        if SOFTPLUS:
+            ddelta *= softplus_slope(delta)
+        _write(DDelta, here, step < count, d, D, ddelta)
+        _write(DU, here, step < count, d, D, ddrive * delta + a[N] * dy)
+    for n in tl.static_range(N):
+        tl.atomic_add(DRates + n * D + d, tl.sum(da[n], 0)[None, :] * LN2, d < D, sem="relaxed")
+    tl.atomic_add(DRates + N * D + d, tl.sum(dstraight, 0)[None, :], d < D, sem="relaxed")
+
+
+class Scan:
+    """How one scan is cut into chunks and programs. It holds no tensor."""
+
+    def __init__(self, u: Tensor, states: int, direction: Direction, first: int = 0):
+        batch, height, width, channels = u.shape
+        length = height * width
+        held = LANES * (4 if states <= 8 else 2 if states <= 16 else 1)  # of each state, in one warp's registers
+        block = min(span(channels), held)
+        rows, blocks = held // block, ceil_div(channels, block)
+        at_once = machine(u.device).multiprocessors * WARPS_PER_MULTIPROCESSOR * rows
+        steps = min(max(ceil_div(batch * length * blocks, at_once), FEWEST_STEPS), MOST_STEPS)
+        chunks = ceil_div(length, steps)
+        line, stride = (height, width) if direction.columns else (length, 1)
+        self.first, self.shape = first, (batch, chunks, states, channels)
+        self.grid = (ceil_div(batch * chunks, rows), blocks)
+        self.sizes = (batch * chunks, chunks, ceil_div(length, chunks), length, line, stride, int(direction.backwards))
+        self.constants = {"N": states, "D": channels, "ROWS": rows, "BLOCK": block, "num_warps": 1}
+
+    def _launch(self, kernel, x: Tensor, delta: Tensor, bc: Tensor, *others: Tensor, **flags: bool) -> None:
+        arguments = (x, delta, bc[..., self.first :], *others, *self.sizes)
+        launch(kernel, self.grid, *arguments, PITCH=bc.shape[-1], **self.constants, **flags)
+
+    def _carried(self, x: Tensor, delta: Tensor, bc: Tensor, rates: Tensor, adjoint: bool) -> Tensor:
+        batch, chunks, _, channels = self.shape
+        if chunks == 1:
+            return rates  # never read
+        own, elapsed = rates.new_empty(self.shape), rates.new_empty(batch, chunks, channels)
+        self._launch(_sum_chunks, x, delta, bc, rates, own, elapsed, ADJOINT=adjoint)
+        return carry(own, elapsed, rates, adjoint)
+
+    def forward(self, u: Tensor, delta: Tensor, bc: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:
+        """y, and the state that enters each chunk. y grows as the cube of u, which half precision cannot hold."""
+        entering, y = self._carried(u, delta, bc, rates, False), rates.new_empty(u.shape)
+        self._launch(_replay, u, delta, bc, rates, entering, y)
+        return y, entering
+
+    def backward(
+        self, dy: Tensor, u: Tensor, delta: Tensor, bc: Tensor, rates: Tensor, entering: Tensor, drates: Tensor,
+        softplus: bool = False,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        """The gradients of u, of delta (or of what it is the `softplus` of), and of B and C; adds to `drates`.
+
+        The last is (batch, height, width, parts, 2 * N), to be summed over parts.
+        """
+        leaving = self._carried(dy, delta, bc, rates, True)
+        gradients = (
+            torch.empty_like(u),
+            torch.empty_like(u),
+            dy.new_empty(*u.shape[:3], self.grid[1], 2 * self.shape[2]),
+        )
+        tensors = (u, delta, bc, rates, entering, leaving, dy, torch.empty_like(dy), *gradients, drates)
+        self._launch(_replay_backward, *tensors, SOFTPLUS=softplus)
+        return gradients
+
+
+class ScanFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, delta: Tensor, bc: Tensor, rates: Tensor, direction: Direction) -> Tensor:
+        ctx.scan = Scan(u, len(rates) - 1, direction)
+        y, entering = ctx.scan.forward(u, delta, bc, rates)
+        ctx.save_for_backward(u, delta, bc, rates, entering)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        u, delta, bc, rates, entering = ctx.saved_tensors
+        drates = torch.zeros_like(rates)
+        du, ddelta, dbc = ctx.scan.backward(dy.contiguous(), u, delta, bc, rates, entering, drates)
+        return du, ddelta, dbc.sum(3), drates, None
