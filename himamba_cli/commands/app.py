@@ -1,9 +1,9 @@
 """The `himamba` command. Exit status: 0 done, 1 some input failed, 2 wrong usage, 128 + N stopped by signal N."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from types import FrameType
 from typing import Annotated
 
@@ -29,6 +29,8 @@ for command in (upscale, video, bench, train, models):
 
 def print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"himamba {version('himamba')}")
         raise typer.Exit
 
@@ -51,6 +53,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except (HimambaError, OSError) as error:
         complain(error)
         return 2 if isinstance(error, UsageError) else 1
+    except MemoryError:
+        complain("out of memory; close other programs, or use a smaller input or scale")
+        return 1
     return 0
 
 
@@ -60,5 +65,9 @@ def unwind(number: int, _: FrameType | None) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, unwind)
+    # Torch reads this as it loads. Its idle threads would otherwise spin against those of the cpu backend.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is signal.SIG_DFL:  # not under nohup
+            signal.signal(number, unwind)
     sys.exit(run())

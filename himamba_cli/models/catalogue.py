@@ -29,7 +29,7 @@ class Entry:
 
 
 CATALOGUE = (
-    Entry("S-photo", "himamba-s-photo.safetensors", "Photographs and video as they come, with blur, noise or JPEG"),
+    Entry("S-photo", "himamba-s-photo.safetensors", "Pictures with blur, noise or JPEG"),
     Entry("S", "himamba-s.safetensors", "Clean pictures, and the papers' benchmarks"),
 )
 UNTRAINED = ("T", "L", "VSRM")  # the papers' other sizes, which can be trained and timed
@@ -52,11 +52,11 @@ def find_weights(spec: str | Path) -> Path:
     if entry := listed(spec):
         return entry.path
     path = Path(spec)
-    if path.is_dir():
+    if spec and path.is_dir():
         if found := next((file for file in (path / EXPORT, path / EXPORT.name) if file.is_file()), None):
             return found
         raise HimambaError(f"{spec}: this folder has no {EXPORT}; name a weights file or a training folder")
-    if path.exists():
+    if path.is_file():
         return path
     if isinstance(spec, str) and (address := hub.parse(spec)):
         return hub.download(address)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -17,6 +18,7 @@ from himamba_cli.files import written_whole
 from himamba_cli.models.header import metadata, read_header
 from himamba_cli.models.network import Network, architecture_of, build
 
+LARGEST_REGION = 64
 MISMATCH = "the tensors do not match it"
 
 
@@ -42,16 +44,25 @@ def load_weights(path: str | Path) -> Network:
     try:
         with at_most(header.parameters), torch.random.fork_rng(devices=[]):
             network = build(header.architecture, header.config)
+        check_limits(network.config)
         tensors = load_file(path)
         if shapes(tensors) != shapes(network.state_dict()):
             raise ValueError(MISMATCH)
-    except (ValueError, RuntimeError, OverflowError, TypeError) as error:
+    except (ValueError, RuntimeError, ArithmeticError, TypeError) as error:
         advice = "get the file again, or upgrade himamba"
         raise HimambaError(f"{path}: cannot use the config in these weights ({reason(error)}); {advice}") from error
     network.load_state_dict(tensors)
     if not all_finite(network.state_dict()):
         raise HimambaError(f"{path}: the weights hold NaN or infinity; get the file again, or use another model")
     return network
+
+
+def check_limits(config: Any) -> None:
+    """The parts of a config that no tensor's shape vouches for."""
+    if not config.scales or min(config.scales) < 1:
+        raise ValueError("scales: there must be some, each 1 or more")
+    if not 1 <= getattr(config, "region", 1) <= LARGEST_REGION:
+        raise ValueError(f"region: must be from 1 to {LARGEST_REGION}")
 
 
 def all_finite(tensors: dict[str, Tensor]) -> bool:
@@ -78,6 +89,8 @@ def at_most(parameters: int) -> Iterator[None]:
         nonlocal made
         if threading.get_ident() == builder:
             made += parameter.numel()
+            if not parameter.numel():
+                raise ValueError("a layer has no width")
             if made > 2 * parameters:  # a constructor may replace some of its own
                 raise ValueError(MISMATCH)
 

@@ -1,0 +1,103 @@
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+COMMIT = "c0ffee" * 6 + "abcd"
+REPOSITORIES = {
+    "usual": ["model.safetensors"],
+    "single": ["README.md", "sub/x4.safetensors"],
+    "several": ["a.safetensors", "b.safetensors"],
+}
+# huggingface-hub reads HF_ENDPOINT as it is imported, so this runs in a process of its own.
+FIND = """
+import sys
+from himamba_cli.errors import HimambaError
+from himamba_cli.models.catalogue import find_weights
+for spec in sys.argv[1:]:
+    try:
+        print(find_weights(spec).read_text())
+    except HimambaError as error:
+        print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Each file holds its own address."""
+
+    def do_GET(self):
+        body = self.do_HEAD()
+        self.server.fetched.append(self.path)
+        self.wfile.write(body)
+
+    def do_HEAD(self):
+        _, name, kind, revision, *rest = self.path.partition("?")[0].removeprefix("/api/models")[1:].split("/")
+        file, body, problem = "/".join(rest), b"", None
+        if name not in REPOSITORIES:
+            problem = "RepoNotFound"
+        elif revision not in ("main", "v1", COMMIT):
+            problem = "RevisionNotFound"
+        elif kind == "tree":
+            body = json.dumps(
+                [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in REPOSITORIES[name]]
+            ).encode()
+        elif file in REPOSITORIES[name]:
+            body = f"{name}/{file}".encode()
+        else:
+            problem = "EntryNotFound"
+        self.send_response(404 if problem else 200)
+        self.send_header(*(("X-Error-Code", problem) if problem else ("ETag", hashlib.sha256(body).hexdigest())))
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.fetched = []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def find(hub, home, *specs):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home), "no_proxy": "*"}
+    done = subprocess.run(
+        [sys.executable, "-c", FIND, *specs], env=environment, capture_output=True, text=True, check=True
+    )
+    return done.stdout.splitlines()
+
+
+def test_a_repository_is_downloaded_once_and_then_works_offline(hub, tmp_path):
+    specs = ["us/usual", "us/single", "us/several:b.safetensors@v1"]
+    expected = ["usual/model.safetensors", "single/sub/x4.safetensors", "several/b.safetensors"]
+    assert find(hub, tmp_path, *specs, *specs) == expected * 2
+    assert sum("/resolve/" in path for path in hub.fetched) == 3
+
+    hub.shutdown()
+    hub.server_close()
+    *found, missing = find(hub, tmp_path, *specs, "us/several:a.safetensors@v1")
+    assert found == expected
+    assert "check the name and connection" in missing
+
+
+def test_what_is_not_there_gets_one_line(hub, tmp_path):
+    causes = {
+        "us/absent": "no such file, folder or Hub repository",
+        "us/usual@v2": "no revision v2",
+        "us/usual:other.safetensors": "no file other.safetensors",
+        "us/several": "several models (a.safetensors, b.safetensors)",
+    }
+    for line, (spec, cause) in zip(find(hub, tmp_path, *causes), causes.items(), strict=True):
+        assert line.startswith(f"{spec}: ") and cause in line
