@@ -1,6 +1,6 @@
 """The tables of `himamba bench`. Sent to a file or a pipe they are Markdown."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich import box
 from rich.table import Table
@@ -30,7 +30,7 @@ def _print_quality(report: Report, qualities: Sequence[Quality]) -> None:
     columns = [f"x{scale} {measure}" if measure == "PSNR" else measure for scale in scales for measure in measures]
     table = _table(["Model"], ["Params", *columns])
 
-    def add(model: str, parameters: int | None, cells: dict[int, Sequence[float | None]], style: str = "") -> None:
+    def add(model: str, parameters: int | None, cells: Mapping[int, Sequence[float | None]], style: str = "") -> None:
         figures = [
             _figure(value, 4 if measure == "SSIM" else 2)
             for scale in scales

@@ -1,7 +1,8 @@
 """The figures of `himamba bench`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import torch
@@ -20,7 +21,7 @@ from himamba_cli.evaluation.quality import Quality, baseline_name
 from himamba_cli.evaluation.report import Report
 
 # Names are users' text, in which a dollar sign must not start a formula.
-STYLE = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9}
+STYLE: dict[Any, Any] = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9}
 INCHES = 1.9  # of a crop
 
 
@@ -57,9 +58,10 @@ def draw_attributions(scene: Scene, attributions: Sequence[Attribution], path: P
             _show(axes[1], torch.ones(3, height, width), f"{each.model}: diffusion index {each.diffusion_index:.2f}")
             _show(axes[2], (scene.truth / 255).mean(0).expand(3, -1, -1) / 2 + 0.5, "the pixels that count")
             _show(axes[3], each.result, f"{each.model} at x{scene.scale}")
-            place = {"extent": (0, width, height, 0), "interpolation": "nearest"}
-            axes[1].imshow(each.weights, cmap="Reds", norm=PowerNorm(0.5, 0, 1), **place)
-            axes[2].imshow(each.weights, cmap="Reds", vmin=-2, vmax=1, alpha=each.weights.sqrt().numpy(), **place)
+            weights = each.weights.numpy()
+            place: dict[str, Any] = {"extent": (0, width, height, 0), "interpolation": "nearest"}
+            axes[1].imshow(weights, cmap="Reds", norm=PowerNorm(0.5, 0, 1), **place)
+            axes[2].imshow(weights, cmap="Reds", vmin=-2, vmax=1, alpha=weights**0.5, **place)
             for panel in axes:
                 panel.add_patch(Rectangle((scene.left, scene.top), PATCH, PATCH, fill=False, color="dodgerblue"))
         figure.savefig(path, format=format, dpi=150)
@@ -86,15 +88,16 @@ def _quality_against_time(axes: Axes, group: Sequence[Quality], report: Report) 
     axes.legend()
 
 
-def _crops(grid: Sequence[Sequence[Axes]], group: Sequence[Quality]) -> None:
+def _crops(grid: Iterable[Sequence[Axes]], group: Sequence[Quality]) -> None:
+    """From the baseline, which is the last of the group, to the truth."""
     for index, (row, name) in enumerate(zip(grid, group[0].items, strict=False)):
-        for axes, quality in zip(row, reversed(group), strict=False):
+        for axes, quality in zip(row, [group[-1], *group[:-1]], strict=False):
             _show(axes, quality.crops[index][0], f"{Path(quality.model).name}\n{quality.items[name].psnr:.2f} dB")
         _show(row[-1], group[0].crops[index][1], f"ground truth\n{name}")
 
 
 def _show(axes: Axes, image: Tensor, title: str) -> None:
     height, width = image.shape[1:]
-    axes.imshow(image.permute(1, 2, 0), interpolation="nearest", extent=(0, width, height, 0))
+    axes.imshow(image.permute(1, 2, 0).numpy(), interpolation="nearest", extent=(0, width, height, 0))
     axes.set_title(title)
     axes.set_axis_off()

@@ -46,7 +46,8 @@ def measure_quality(
     """With no engine, the baseline. Each picture or clip counts once in the mean. `advance` hears of each frame."""
     protocol = dataset.protocol(scale)
     border = scale if protocol.border else 0
-    scores, crops = {}, []
+    scores: dict[str, Score] = {}
+    crops: list[tuple[Tensor, Tensor]] = []
     for item in dataset.items:
         psnrs, ssims, flickers, last = [], [], [], None
         middle = len(item.files) // 2
@@ -72,7 +73,7 @@ def busiest_square(image: Tensor, side: int) -> tuple[int, int]:
     """The top and left of the square with the strongest edges."""
     side = min(side, *image.shape[1:])
     grey, step = image.float().mean(0, keepdim=True), max(side // 4, 1)
-    edges = grey.diff(dim=1, append=grey[:, -1:]).abs() + grey.diff(dim=2, append=grey[..., -1:]).abs()
+    edges = grey.diff(dim=1, append=grey[:, -1:]).square() + grey.diff(dim=2, append=grey[..., -1:]).square()
     squares = F.avg_pool2d(edges, side, step)[0]
     row, column = divmod(int(squares.argmax()), squares.shape[1])
     return row * step, column * step
