@@ -12,8 +12,12 @@ from himamba_cli.evaluation.report import Report
 
 
 def print_report(report: Report) -> None:
-    for name in dict.fromkeys(quality.dataset.name for quality in report.quality):
-        _print_quality(report, [quality for quality in report.quality if quality.dataset.name == name])
+    tables: dict[tuple[str, int | None], list[Quality]] = {}
+    for quality in report.quality:  # with flicker, there is no room for scales side by side
+        apart = None if quality.mean.flicker is None else quality.scale
+        tables.setdefault((quality.dataset.name, apart), []).append(quality)
+    for qualities in tables.values():
+        _print_quality(report, qualities)
     if report.speed:
         _print_speed(report)
     if report.attribution:
@@ -36,23 +40,24 @@ def _print_quality(report: Report, qualities: Sequence[Quality]) -> None:
             for scale in scales
             for measure, value in zip(measures, cells.get(scale, [None] * 3), strict=False)
         ]
-        table.add_row(printable(model), _millions(parameters), *figures, style=style)
+        table.add_row(printable(model), _count(parameters), *figures, style=style)
 
     for model in dict.fromkeys(quality.model for quality in qualities):
         own = {x.scale: (x.mean.psnr, x.mean.ssim, x.mean.flicker) for x in qualities if x.model == model}
         ours = model in report.parameters
         add(model + "+" * (ours and report.ensemble), report.parameters.get(model), own, "bold" if ours else "")
-    published = [row for row in report.published() if row.dataset == dataset.name]
+    published = [row for row in report.published() if row.dataset == dataset.name and row.scale in scales]
     for model, parameters in {row.model: row.parameters for row in published}.items():
         cells = {row.scale: (row.psnr, row.ssim, None) for row in published if row.model == model}
-        add(f"{model} (published)", parameters, cells, "dim")
+        add(f"{model} *", parameters, cells, "dim")
 
     counts = {"picture": len(dataset.items) - clips, "clip": clips}
     facts = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items() if count]
     facts.append(" or ".join(dict.fromkeys("on luma" if dataset.protocol(s).luma else "on RGB" for s in scales)))
     facts += ["paired inputs"] * bool(dataset.scale) + [f"input saved as JPEG {report.jpeg}"] * bool(report.jpeg)
-    note = "Flicker is change between frames that the truth lacks; less is better." if clips else ""
-    _print(f"Quality on {dataset.name}: {', '.join(facts)}", table, note)
+    notes = ["* As published, not measured here."] * bool(published)
+    notes += ["Flicker is change between frames that the truth lacks; less is better."] * bool(clips)
+    _print(f"Quality on {dataset.name}: {', '.join(facts)}", table, " ".join(notes))
 
 
 def _print_speed(report: Report) -> None:
@@ -63,15 +68,15 @@ def _print_speed(report: Report) -> None:
             printable(job.model + "+" * job.ensemble),
             job.backend,
             f"{job.width}x{job.height} x{job.scale}",
-            _millions(report.parameters[job.model]),
+            _count(report.parameters[job.model]),
             _figure(multiply_adds and multiply_adds / 1e9, 1),
             _figure(speed.ms, places),
             f"{min(speed.times):.{places}f}-{max(speed.times):.{places}f}",
             f"{speed.megapixels_per_second:.2f}",
             f"{speed.peak_mb:.0f}",
         )
-    memory = "the whole process's" if report.environment["device"] == "cpu" else "the GPU's"
-    note = f"ms is the median for a picture or frame, MP/s counts output, and memory is {memory}."
+    memory = "whole process" if report.environment["device"] == "cpu" else "on the GPU"
+    note = f"ms: the median for a picture or frame. MP/s: of output. Peak: {memory}."
     _print(f"Speed on {hardware(report.environment)}", table, note)
 
 
@@ -99,5 +104,7 @@ def _figure(value: float | None, places: int) -> str:
     return "" if value is None else f"{value:.{places}f}"
 
 
-def _millions(count: int | None) -> str:
-    return "" if count is None else f"{count / 1e6:.2f}M"
+def _count(count: int | None) -> str:
+    if count is None:
+        return ""
+    return f"{count / 1e6:.2f}M" if count >= 100_000 else f"{count / 1e3:.1f}K"

@@ -118,9 +118,13 @@ def _find_pairs(folder: Path) -> list[Pair]:
     truths, inputs = (
         next((path for path in folders if path.name.casefold() in names), None) for names in (TRUTH_NAMES, INPUT_NAMES)
     )
+    if truths and inputs and not any(inputs.glob("[xX][2348]")):  # LR/X2 and so on hold the reductions that we make
+        return [*pair_files(inputs, truths)]
     if truths:
-        return [*pair_files(inputs, truths)] if inputs else [(None, path) for path in find_pictures(truths)]
-    own: list[Pair] = [(None, path) for path in find_pictures(folder, recursive=False)]
+        return [(None, path) for path in find_pictures(truths)]
+    pictures = find_pictures(folder, recursive=False)
+    reductions = {path.stem[:-2] + "LR" for path in pictures if path.stem.endswith("_HR")}
+    own: list[Pair] = [(None, path) for path in pictures if path.stem not in reductions]
     return own + [
         pair for path in folders if not folder.resolve().is_relative_to(path.resolve()) for pair in _find_pairs(path)
     ]

@@ -50,6 +50,7 @@ def measure_speeds(job: Job, sizes: Sequence[tuple[int, int]], temporal: bool) -
 
 def measure_speed(job: Job) -> Speed:
     """In a fresh process, so that no row inherits the memory, caches or threads of another."""
+    torch.cuda.empty_cache()
     command = [sys.executable, "-P", "-m", timing.__name__, json.dumps(asdict(job))]
     child = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if child.returncode:

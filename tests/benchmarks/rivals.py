@@ -1,6 +1,6 @@
 """Our models beside the reference scorer and Real-ESRGAN's two architectures, at x4 on the CPU, in one run.
 
-    pip install onnx onnxruntime
+    pip install -e '.[benchmarks]'
     python tests/benchmarks/rivals.py [-m MODEL]... [--rival score.py|compact|rrdb]... [--size 420x300]
 
 Each contender has a process of its own, with its libraries' default settings, and start-up is left out. Real-ESRGAN's

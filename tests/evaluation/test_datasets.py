@@ -45,6 +45,12 @@ def test_gopros_scenes_are_paired_and_scored_on_rgb(tmp_path):
     assert not dataset.protocol(dataset.scale).luma
 
 
+@pytest.mark.parametrize("names", [("HR/a_HR.png", "LR/X2/a_HRx2.png"), ("a_HR.png", "a_LR.png")])
+def test_a_sets_own_reductions_are_not_taken_for_ground_truth(tmp_path, names):
+    save(tmp_path, dict(zip(names, (PHOTO, PHOTO[::2, ::2]), strict=True)))
+    assert [item.files for item in open_dataset(tmp_path).items] == [((None, tmp_path / names[0]),)]
+
+
 def test_jpeg_damages_the_input_alone(tmp_path):
     save(tmp_path, {"a.png": PHOTO})
     [item] = open_dataset(tmp_path).items

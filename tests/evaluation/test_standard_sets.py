@@ -43,7 +43,8 @@ def test_a_named_set_is_fetched_once_and_shown_beside_published_figures(site, be
     first, second = bench("set5"), bench("Set14", "--json")
     assert "Downloading Set5" in first.err
     assert "Set5: 5 pictures" in first.out
-    assert "32.60" in next(line for line in first.out.splitlines() if "Hi-Mamba-S (published)" in line)
+    assert "* As published" in first.out
+    assert "32.60" in next(line for line in first.out.splitlines() if "Hi-Mamba-S *" in line)
     report = json.loads(second.out)
     assert [len(row["items"]) for row in report["quality"]] == [14, 14]
     assert {row["dataset"] for row in report["published"]} == {"Set14"}
