@@ -24,6 +24,10 @@ def obstacle(name: str, device: torch.device) -> str | None:
         return f"needs an NVIDIA GPU, and the device is {device}; use --backend auto"
     if name == "triton" and torch.cuda.get_device_capability(device) < (7, 5):
         return "needs a Turing or newer GPU; use --backend auto"
+    if name == "triton":
+        from himamba_cli.kernels.gpu.launch import launch_obstacle
+
+        return launch_obstacle(device)
     return None
 
 

@@ -68,6 +68,10 @@ class Backend:
         """`precise` forbids products in half precision, whose noise would show in 16-bit pictures."""
         self.precise = precise
 
+    def bytes_per_pixel(self, channels: int) -> int:
+        """About the most memory that a network of this width holds for each input pixel, without gradients."""
+        return 170 * channels
+
     def scan(self, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, direction: Direction) -> Tensor:
         """Eq. 3 without D. u, delta: (batch, height, width, D); A: (D, N); B, C: (batch, height, width, N)."""
         u_line, delta_line, B_line, C_line = (to_sequence(x.float(), direction) for x in (u, delta, B, C))

@@ -1,0 +1,119 @@
+"""The dense 3x3 convolution: three products a line, each over three neighbouring pixels that lie side by side."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul
+from himamba_cli.kernels.cpu.memory import Memory, bands, grid, in_parallel, new_tensor
+from himamba_cli.kernels.cpu.rows import Grid, Rows, columns, line_of, part, slot
+from himamba_cli.kernels.cpu.simd import kernel, step
+from himamba_cli.kernels.cpu.steps import SEGMENT, add_scaled, add_sums, clear, copy
+
+
+class Scratch(NamedTuple):
+    ring: Rows  # with no padding between pixels
+    result: Rows
+    spare: Rows
+
+
+@step
+def _advance(x: Grid, index: int, start: int, ring: Rows) -> None:
+    """Brings the lines round line `index` of the batch into the ring."""
+    image, line = divmod(index, x.lines)
+    for needed in range(line - 1 if index == start or line == 0 else line + 1, line + 2):
+        if 0 <= needed < x.lines:
+            copy(line_of(x, image, needed), part(slot(ring, needed), 1, x.length))
+        else:
+            clear(slot(ring, needed))
+
+
+@step
+def _triples(ring: Rows, line: int, first: int, count: int) -> Rows:
+    return columns(part(slot(ring, line), first, count), 0, 3 * ring.width)
+
+
+@kernel
+def _forward(x: Grid, residual: Grid, y: Grid, w: tuple[Rows, ...], s: Scratch, start: int, stop: int) -> None:
+    """`w`: a matrix for each row of the kernel, the bias, and the residual's factor, which is empty without one."""
+    split = y.lines // x.lines
+    for index in range(start, stop):
+        image, line = divmod(index, x.lines)
+        _advance(x, index, start, s.ring)
+        for first in range(0, x.length, SEGMENT):
+            count = min(SEGMENT, x.length - first)
+            result = part(s.result, 0, count)
+            for row in range(3):
+                matmul(_triples(s.ring, line + row - 1, first, count), w[row], result if row else w[3], result, s.spare)
+            if w[4].width:
+                add_scaled(result, part(line_of(residual, image, line), first, count), w[4], result)
+            for row in range(split):
+                copy(
+                    columns(result, row * y.channels, y.channels),
+                    part(line_of(y, image, line * split + row), first, count),
+                )
+
+
+@kernel
+def _weights_backward(x: Grid, dy: Grid, d: tuple[Rows, ...], s: Scratch, half: bool, start: int, stop: int) -> None:
+    for index in range(start, stop):
+        image, line = divmod(index, x.lines)
+        _advance(x, index, start, s.ring)
+        copy(line_of(dy, image, line), s.result)
+        add_sums(s.result, d[3])
+        for row in range(3):
+            add_outer_products(_triples(s.ring, line + row - 1, 0, x.length), s.result, d[row], s.spare, half)
+
+
+def _scratch(memory: Memory, x: Tensor, outputs: int, run: int) -> Scratch:
+    channels = x.shape[3]
+    ring = memory.ring(x.shape[2], channels)._replace(stride=channels)
+    return Scratch(ring, memory.rows(run, outputs), memory.rows(run, 3 * channels + outputs + 64))
+
+
+class Convolution:
+    """Takes the features, a residual or None, a (3, 3, in, out) kernel and the bias.
+
+    With `split`, each pixel's outputs are dealt to that many lines, which is most of a pixel shuffle.
+    """
+
+    def __init__(self, half: bool, split: int = 1, input_gradient: bool = True):
+        self.half, self.split, self.input_gradient = half, split, input_gradient
+
+    def forward(self, recording: bool, x: Tensor, residual: Tensor | None, taps: Tensor, bias: Tensor) -> Tensor:
+        memory, (batch, height, width, _), outputs = Memory(), x.shape, len(bias)
+        y = new_tensor(batch, height * self.split, width, outputs // self.split)
+        factor = torch.ones(0 if residual is None else outputs)
+        w = (
+            *(memory.holding(row, self.half) for row in taps.flatten(1, 2)),
+            memory.holding(bias),
+            memory.holding(factor),
+        )
+        grids = grid(x), grid(x if residual is None else residual), grid(y)
+        shares = bands(batch * height, batch * height * width)
+        in_parallel(_forward, [(*grids, w, _scratch(memory, x, outputs, SEGMENT), *band) for band in shares])
+        return y
+
+    def backward(
+        self, dy: Tensor, x: Tensor, residual: Tensor | None, taps: Tensor, bias: Tensor
+    ) -> list[Tensor | None]:
+        memory, (batch, height, width, channels), dx = Memory(), x.shape, None
+        dy = dy.unflatten(1, (height, self.split)).transpose(2, 3).flatten(3).contiguous()
+        if self.input_gradient:
+            dx = Convolution(self.half).forward(False, dy, None, taps.flip(0, 1).mT, bias.new_zeros(channels))
+        weights = (*taps.flatten(1, 2), bias)
+        calls = [
+            (
+                grid(x),
+                grid(dy),
+                tuple(memory.gradients(weights)),
+                _scratch(memory, x, len(bias), width),
+                self.half,
+                *band,
+            )
+            for band in bands(batch * height, batch * height * width)
+        ]
+        in_parallel(_weights_backward, calls)
+        *d_taps, d_bias = memory.summed([call[2] for call in calls], weights)
+        return [dx, None if residual is None else dy, torch.stack(d_taps).view(taps.shape), d_bias]

@@ -1,0 +1,98 @@
+"""Views of float32 memory that kernels read and write a vector at a time. Nothing here checks bounds."""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from himamba_cli.kernels.cpu.simd import F32, FLOATS, I32, INTEGERS, LANES, VECTOR, broadcast, call, step
+
+
+class Rows(NamedTuple):
+    """Pixels by channels, or a matrix. Addresses and strides count floats, not bytes."""
+
+    address: int
+    stride: int
+    height: int
+    width: int
+
+
+class Grid(NamedTuple):
+    """A batch of feature maps as lines of pixels, turned so that a scan runs forwards along each line."""
+
+    address: int
+    image_stride: int
+    line_stride: int
+    pixel_stride: int
+    lines: int
+    length: int
+    channels: int
+
+
+@step
+def part(x: Rows, first: int, height: int) -> Rows:
+    return Rows(x.address + first * x.stride, x.stride, height, x.width)
+
+
+@step
+def columns(x: Rows, first: int, width: int) -> Rows:
+    return Rows(x.address + first, x.stride, x.height, width)
+
+
+@step
+def line_of(x: Grid, image: int, line: int) -> Rows:
+    return Rows(x.address + image * x.image_stride + line * x.line_stride, x.pixel_stride, x.length, x.channels)
+
+
+@step
+def slot(ring: Rows, line: int) -> Rows:
+    """A ring holds the last three lines."""
+    return part(ring, (line + 3) % 3 * (ring.height // 3), ring.height // 3)
+
+
+def pointer(builder: ir.IRBuilder, x: ir.Value, row: ir.Value, column: ir.Value, to: ir.Type = FLOATS) -> ir.Value:
+    address, stride = builder.extract_value(x, 0), builder.extract_value(x, 1)
+    start = builder.inttoptr(builder.shl(address, address.type(2)), F32.as_pointer())
+    return builder.bitcast(builder.gep(start, [builder.add(builder.mul(row, stride), column)]), to.as_pointer())
+
+
+def _inside(builder: ir.IRBuilder, x: ir.Value, column: ir.Value) -> ir.Value:
+    left = builder.trunc(builder.sub(builder.extract_value(x, 3), column), I32)
+    return builder.icmp_signed("<", INTEGERS(list(range(LANES))), broadcast(builder, left))
+
+
+def _reader(result: types.Type, build: Any) -> Any:
+    def typed(_: Any, x: types.Type, row: types.Type, column: types.Type) -> Any:
+        return result(x, types.int64, types.int64), lambda context, builder, signature, args: build(builder, *args)
+
+    return intrinsic(typed)
+
+
+def _writer(kind: types.Type, build: Any) -> Any:
+    def typed(_: Any, x: types.Type, row: types.Type, column: types.Type, value: types.Type) -> Any:
+        def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> None:
+            build(builder, *args)
+
+        return types.void(x, types.int64, types.int64, kind), lower
+
+    return intrinsic(typed)
+
+
+def _load_edge(builder: ir.IRBuilder, x: ir.Value, row: ir.Value, column: ir.Value) -> ir.Value:
+    args = pointer(builder, x, row, column), I32(4), _inside(builder, x, column), FLOATS(None)
+    return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, *args)
+
+
+def _store_edge(builder: ir.IRBuilder, x: ir.Value, row: ir.Value, column: ir.Value, value: ir.Value) -> None:
+    args = value, pointer(builder, x, row, column), I32(4), _inside(builder, x, column)
+    call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *args)
+
+
+# `load` and `store` take whole vectors, so they are for padded rows; the `_edge` forms stop at the width.
+load = _reader(VECTOR, lambda b, *at: b.load(pointer(b, *at), align=4))
+load_edge = _reader(VECTOR, _load_edge)
+load_one = _reader(types.float32, lambda b, *at: b.load(pointer(b, *at, to=F32)))
+store = _writer(VECTOR, lambda b, x, row, column, value: b.store(value, pointer(b, x, row, column), align=4))
+store_edge = _writer(VECTOR, _store_edge)
+store_one = _writer(types.float32, lambda b, x, row, column, value: b.store(value, pointer(b, x, row, column, F32)))

@@ -1,0 +1,156 @@
+"""A vector of float32 for Numba, with the arithmetic operators and a few functions.
+
+Numba's own loop vectoriser neither keeps tiles in registers nor uses bfloat16, so kernels spell vectors out.
+They lower to generic LLVM, which suits any processor; AVX-512 gets a shorter `exp2`.
+"""
+
+import hashlib
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+AVX512 = "+avx512dq" in _FEATURES
+BFLOAT16 = AVX512 and "+avx512bf16" in _FEATURES
+LANES = 16 if AVX512 else 8
+LOG2E = 1.4426950408889634
+
+I32, F32 = ir.IntType(32), ir.FloatType()
+FLOATS, INTEGERS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+Vector = Any  # in annotations; Numba infers the real type
+
+_SOURCES = hashlib.sha1(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Compiled for Python's threads to call, and cached on disk."""
+    # Numba notices changes to a kernel's own file only, not to the files of what it calls.
+    function.__qualname__ += "_" + _SOURCES.hexdigest()[:8]
+    return numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+
+
+def step(function: Callable[..., Any]) -> Any:
+    """Compiled as part of the kernels that call it."""
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+class VectorType(types.Type):
+    pass
+
+
+VECTOR = VectorType("Vector")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: types.Type):
+        super().__init__(manager, numba_type, FLOATS)
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value, flags: tuple[str, ...] = ()) -> ir.Value:
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [a.type for a in args]), name)
+    return builder.call(function, args, fastmath=flags)
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    empty = ir.Constant(ir.VectorType(scalar.type, LANES), None)
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, INTEGERS(None))
+
+
+def _define(function: Callable[..., Any], build: Callable[..., ir.Value], arity: int) -> None:
+    """Gives `function` a meaning for vectors; a number beside a vector fills every lane."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
+        vectors = [
+            value if kind == VECTOR else broadcast(builder, context.cast(builder, value, kind, types.float32))
+            for value, kind in zip(args, signature.args, strict=True)
+        ]
+        return build(builder, *vectors)
+
+    typers = {1: lambda a: VECTOR if a == VECTOR else None, 2: lambda a, b: VECTOR if VECTOR in (a, b) else None}
+    type_callable(function)(lambda context: typers[arity])
+    mixed = [(VectorType, types.Number), (types.Number, VectorType)] if arity == 2 else []
+    for signature in [(VectorType,) * arity, *mixed]:
+        lower_builtin(function, *signature)(lower)
+
+
+def _polynomial(builder: ir.IRBuilder, x: ir.Value, *coefficients: float) -> ir.Value:
+    result = FLOATS(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        result = call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, result, x, FLOATS(coefficient))
+    return result
+
+
+def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """A NaN in `a` passes through, so that a broken run shows."""
+    return builder.select(builder.fcmp_ordered("<", a, b), b, a)
+
+
+for _name, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")):
+    for _operator in (getattr(operator, _name), getattr(operator, f"i{_name}")):
+        _define(_operator, lambda builder, a, b, op=_instruction: getattr(builder, op)(a, b, flags=("contract",)), 2)
+_define(abs, lambda builder, x: call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, x), 1)
+
+
+def _function(build: Callable[..., ir.Value]) -> Any:
+    """A Numba function of one vector, from the code that builds its LLVM."""
+
+    def typed(_: Any, x: types.Type) -> Any:
+        return VECTOR(VECTOR), lambda context, builder, signature, args: build(builder, args[0])
+
+    return intrinsic(typed)
+
+
+@intrinsic
+def splat(_: Any, number: types.Type) -> Any:
+    return VECTOR(types.float32), lambda context, builder, signature, args: broadcast(builder, args[0])
+
+
+@intrinsic
+def total(_: Any, x: types.Type) -> Any:
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
+        return call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", F32, F32(-0.0), args[0], flags=("reassoc",))
+
+    return types.float32(VECTOR), build
+
+
+def _exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """To 3e-4, with the exact value and slope just below whole numbers, so that slow decays keep their rate."""
+    coefficients = (1.0, 0.6975906, 0.2185244, 0.0838850)
+    if AVX512:
+        rest = (FLOATS(None), ir.IntType(16)(-1), I32(4))  # unmasked, in the current rounding mode
+        fraction = call(builder, "llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, I32(9), *rest)
+        power = _polynomial(builder, fraction, *coefficients)
+        return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, power, x, *rest)
+    x = _larger(builder, x, FLOATS(-126.0))
+    x = builder.select(builder.fcmp_ordered(">", x, FLOATS(126.0)), FLOATS(126.0), x)
+    whole = call(builder, f"llvm.floor.v{LANES}f32", FLOATS, x)
+    exponent = builder.shl(builder.bitcast(builder.fadd(whole, FLOATS(2.0**23 + 127)), INTEGERS), INTEGERS(23))
+    return builder.fmul(_polynomial(builder, builder.fsub(x, whole), *coefficients), builder.bitcast(exponent, FLOATS))
+
+
+exp2 = _function(_exp2)
+positive = _function(lambda builder, x: _larger(builder, x, FLOATS(0.0)))
+# log(1 + x) on [0, 1], to 1e-5 of its value
+log1p = _function(
+    lambda builder, x: _polynomial(builder, x, 0.0, 0.9999916, -0.4993613, 0.3252065, -0.2100482, 0.1012218, -0.0238690)
+)
+
+
+@step
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (1.0 + exp2(x * -LOG2E))
+
+
+@step
+def softplus(x: Vector) -> Vector:
+    return positive(x) + log1p(exp2(abs(x) * -LOG2E))

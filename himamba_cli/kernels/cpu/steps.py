@@ -1,0 +1,169 @@
+"""What kernels do to a run of pixels, each step beside its gradient. Gradients of weights accumulate."""
+
+import math
+
+import numpy as np
+
+from himamba_cli.kernels.cpu.rows import Rows, load, load_edge, slot, store, store_edge
+from himamba_cli.kernels.cpu.simd import LANES, Vector, sigmoid, softplus, splat, step, total
+
+SEGMENT = 48  # pixels that go through all of a kernel's steps together, so that they stay in cache
+EPSILON = 1e-5
+
+
+@step
+def add(x: Rows, row: int, column: int, value: Vector) -> None:
+    store(x, row, column, load(x, row, column) + value)
+
+
+@step
+def clear(x: Rows) -> None:
+    for i in range(x.height):
+        for c in range(0, x.width, LANES):
+            store_edge(x, i, c, splat(0))
+
+
+@step
+def copy(x: Rows, out: Rows) -> None:
+    for i in range(x.height):
+        for c in range(0, x.width, LANES):
+            store_edge(out, i, c, load_edge(x, i, c))
+
+
+@step
+def add_scaled(y: Rows, x: Rows, scale: Rows, out: Rows) -> None:
+    """out = y + scale * x"""
+    for i in range(x.height):
+        for c in range(0, x.width, LANES):
+            store_edge(out, i, c, load(y, i, c) + load(scale, 0, c) * load_edge(x, i, c))
+
+
+@step
+def add_sums(x: Rows, out: Rows) -> None:
+    for c in range(0, x.width, LANES):
+        sums = load(out, 0, c)
+        for i in range(x.height):
+            sums += load(x, i, c)
+        store(out, 0, c, sums)
+
+
+@step
+def add_product_sums(x: Rows, y: Rows, out: Rows) -> None:
+    for c in range(0, x.width, LANES):
+        sums = load(out, 0, c)
+        for i in range(x.height):
+            sums += load_edge(x, i, c) * load_edge(y, i, c)
+        store(out, 0, c, sums)
+
+
+@step
+def _moments(x: Rows, i: int) -> tuple[Vector, Vector]:
+    """The scale and shift that standardise a pixel."""
+    sums, squares, share = splat(0), splat(0), np.float32(1 / x.width)
+    for c in range(0, x.width, LANES):
+        value = load_edge(x, i, c)
+        sums += value
+        squares += value * value
+    mean = total(sums) * share
+    scale = np.float32(1) / math.sqrt(abs(total(squares) * share - mean * mean) + np.float32(EPSILON))
+    return splat(scale), splat(-mean * scale)
+
+
+@step
+def normalise(x: Rows, norm: Rows, out: Rows) -> None:
+    """`norm` has the gain and the bias."""
+    for i in range(x.height):
+        scale, shift = _moments(x, i)
+        for c in range(0, x.width, LANES):
+            store(out, i, c, (load_edge(x, i, c) * scale + shift) * load(norm, 0, c) + load(norm, 1, c))
+
+
+@step
+def normalise_backward(x: Rows, norm: Rows, d: Rows, d_norm: Rows) -> None:
+    """Turns `d` from the gradient of the result into that of `x`."""
+    share = np.float32(1 / x.width)
+    for i in range(x.height):
+        scale, shift = _moments(x, i)
+        sums, products = splat(0), splat(0)
+        for c in range(0, x.width, LANES):
+            standard, gradient = load_edge(x, i, c) * scale + shift, load(d, i, c)
+            add(d_norm, 0, c, gradient * standard)
+            add(d_norm, 1, c, gradient)
+            gradient *= load(norm, 0, c)
+            sums += gradient
+            products += gradient * standard
+        mean, slope = total(sums) * share, total(products) * share
+        for c in range(0, x.width, LANES):
+            standard = load_edge(x, i, c) * scale + shift
+            store_edge(d, i, c, (load(d, i, c) * load(norm, 0, c) - mean - standard * slope) * scale)
+
+
+@step
+def depthwise(ring: Rows, line: int, first: int, taps: Rows, bias: Rows, out: Rows) -> None:
+    """A 3x3 round `line` of a ring whose lines have a zero pixel at each end, from pixel `first` on."""
+    above, here, below = slot(ring, line - 1), slot(ring, line), slot(ring, line + 1)
+    for c in range(0, out.width, LANES):
+        w0, w1, w2 = load(taps, 0, c), load(taps, 1, c), load(taps, 2, c)
+        w3, w4, w5 = load(taps, 3, c), load(taps, 4, c), load(taps, 5, c)
+        w6, w7, w8 = load(taps, 6, c), load(taps, 7, c), load(taps, 8, c)
+        one_column = two_columns = start = load(bias, 0, c)
+        for i in range(out.height + 2):
+            top, middle, bottom = load(above, first + i, c), load(here, first + i, c), load(below, first + i, c)
+            if i >= 2:
+                store(out, i - 2, c, two_columns + w2 * top + w5 * middle + w8 * bottom)
+            two_columns = one_column + w1 * top + w4 * middle + w7 * bottom
+            one_column = start + w0 * top + w3 * middle + w6 * bottom
+
+
+@step
+def depthwise_taps_backward(ring: Rows, line: int, d: Rows, d_taps: Rows) -> None:
+    for c in range(0, d.width, LANES):
+        for row in range(3):
+            x = slot(ring, line + row - 1)
+            left, centre, right = splat(0), splat(0), splat(0)
+            for i in range(d.height):
+                gradient = load(d, i, c)
+                left += gradient * load(x, i, c)
+                centre += gradient * load(x, i + 1, c)
+                right += gradient * load(x, i + 2, c)
+            add(d_taps, 3 * row, c, left)
+            add(d_taps, 3 * row + 1, c, centre)
+            add(d_taps, 3 * row + 2, c, right)
+
+
+@step
+def multiply(x: Rows, y: Rows, out: Rows) -> None:
+    for i in range(x.height):
+        for c in range(0, x.width, LANES):
+            store_edge(out, i, c, load(x, i, c) * load(y, i, c))
+
+
+@step
+def silu(x: Rows, out: Rows) -> None:
+    for i in range(x.height):
+        for c in range(0, x.width, LANES):
+            value = load(x, i, c)
+            store(out, i, c, value * sigmoid(value))
+
+
+@step
+def silu_backward(x: Rows, d: Rows, out: Rows) -> None:
+    for i in range(x.height):
+        for c in range(0, x.width, LANES):
+            value = load(x, i, c)
+            gate = sigmoid(value)
+            store(out, i, c, load(d, i, c) * gate * (1.0 + value * (1.0 - gate)))
+
+
+@step
+def soften(x: Rows, out: Rows) -> None:
+    for i in range(x.height):
+        for c in range(0, x.width, LANES):
+            store(out, i, c, softplus(load(x, i, c)))
+
+
+@step
+def soften_backward(x: Rows, d: Rows) -> None:
+    for i in range(x.height):
+        for c in range(0, x.width, LANES):
+            store(d, i, c, load(d, i, c) * sigmoid(load(x, i, c)))

@@ -1,0 +1,111 @@
+
+import pytest
+import torch
+from torch import nn
+
+from himamba_cli.kernels.cpu import CpuBackend
+from himamba_cli.kernels.layers import Fusion, GatedFFN, Mixer
+from himamba_cli.kernels.reference import REFERENCE
+from himamba_cli.models.himamba import DIRECTIONS
+
+# Error over the largest value: float32 is limited by the cubic exp2, and bfloat16 has 8 bits.
+TOLERANCES = {True: 2e-3, False: 4e-2}
+SHAPES = [(1, 1, 1), (2, 3, 5), (1, 7, 53), (3, 50, 11)]
+
+both_precisions = pytest.mark.parametrize("precise", [True, False])
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_three_threads():
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(threads)
+
+
+def shaken(layer):
+    for value in layer.parameters():
+        value.data += 0.1 * torch.randn_like(value)
+    return layer
+
+
+def leaf(*shape):
+    return torch.randn(*shape, requires_grad=True)
+
+
+def assert_agrees(operation, leaves, precise):
+    """The result, with and without recording, and the gradient of every leaf."""
+    expected, ops = operation(REFERENCE), CpuBackend(precise)
+    pull = torch.randn_like(expected)
+    wanted = (expected, expected, *torch.autograd.grad(expected, leaves, pull))
+    with torch.no_grad():
+        plain = operation(ops)
+    result = operation(ops)
+    for index, (got, want) in enumerate(
+        zip((plain, result, *torch.autograd.grad(result, leaves, pull)), wanted, strict=True)
+    ):
+        assert got.shape == want.shape
+        assert (got - want).abs().max() <= TOLERANCES[precise] * want.abs().max() + 1e-6, index
+
+
+@both_precisions
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    ("shape", "channels", "states", "size"),
+    list(zip(SHAPES, (60, 15, 48, 24), (8, 16, 3, 4), (4, 1, 8, 4), strict=True)),
+)
+def test_mixer(shape, channels, states, size, direction, precise):
+    layer, up = shaken(Mixer(channels, states)), nn.Linear(7, channels, bias=False)
+    x, skip, share = leaf(*shape, channels), leaf(channels), leaf(channels)
+    regions = leaf(shape[0], shape[1] // size + 1, shape[2] // size + 1, 7)
+    leaves = [x, skip, share, regions, up.weight, *layer.parameters()]
+    assert_agrees(lambda ops: ops.mixer(x, layer, direction, skip, Fusion(regions, up, share, size)), leaves, precise)
+
+
+@pytest.mark.parametrize("time_bias", [-7.0, -2.0])
+@pytest.mark.parametrize("shape", [(1, 40, 45), (2, 31, 37)])
+def test_threads_that_start_inside_a_picture_get_its_state(shape, time_bias):
+    layer, x = shaken(Mixer(20, 4, expansion=1.5)), leaf(*shape, 20)
+    layer.dt_proj.bias.data.fill_(time_bias)
+    layer.D.data.zero_()
+    assert_agrees(lambda ops: ops.mixer(x + 1, layer, DIRECTIONS[3]), [x], True)
+
+
+@both_precisions
+@pytest.mark.parametrize(
+    ("shape", "channels", "hidden"), list(zip(SHAPES, (60, 15, 180, 32), (90, 7, 360, 32), strict=True))
+)
+def test_gated_ffn(shape, channels, hidden, precise):
+    layer, x, skip = shaken(GatedFFN(channels, hidden)), leaf(*shape, channels), leaf(channels)
+    assert_agrees(lambda ops: ops.gated_ffn(x, layer, skip), [x, skip, *layer.parameters()], precise)
+
+
+@both_precisions
+@pytest.mark.parametrize(
+    ("shape", "channels", "outputs"), list(zip(SHAPES, (60, 15, 1, 33), (60, 80, 17, 2), strict=True))
+)
+def test_conv(shape, channels, outputs, precise):
+    layer, x, residual = nn.Conv2d(channels, outputs, 3, padding=1), leaf(*shape, channels), leaf(*shape, outputs)
+    assert_agrees(lambda ops: ops.conv(x, layer, residual), [x, residual, *layer.parameters()], precise)
+
+
+@pytest.mark.parametrize(("shape", "scale"), list(zip(SHAPES, (4, 3, 2, 1), strict=True)))
+def test_stem_and_head(shape, scale):
+    stem, head = nn.Conv2d(3, 20, 3, padding=1), nn.Conv2d(20, 3 * scale**2, 3, padding=1)
+    image = leaf(shape[0], 3, *shape[1:])
+    leaves = [image, *stem.parameters(), *head.parameters()]
+    assert_agrees(lambda ops: ops.head(ops.stem(image, stem), head, scale), leaves, True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "direction"), list(zip([*SHAPES[:2], (1, 30, 53), SHAPES[3]], DIRECTIONS, strict=True))
+)
+def test_scan(shape, direction):
+    u, delta, A, B, C = leaves = leaf(*shape, 37), leaf(*shape, 37), leaf(37, 16), leaf(*shape, 16), leaf(*shape, 16)
+    assert_agrees(lambda ops: ops.scan(u, (delta - 3).exp(), -A.exp(), B, C, direction), leaves, True)
+
+
+def test_features_of_the_wrong_width_never_reach_a_kernel():
+    with pytest.raises(ValueError, match="expected"):
+        CpuBackend().gated_ffn(torch.zeros(1, 2, 2, 8), GatedFFN(16, 16))
