@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import pyvips
@@ -16,12 +15,11 @@ pyvips.cache_set_max(0)  # the cache would serve a file's old pixels, and hold o
 
 
 def load(loader: str, source: Source, **options: object) -> pyvips.Image:
-    """Opened as a stream, because libvips takes the brackets in a file's name for options."""
-    if isinstance(source, Path):
-        stream = pyvips.Source.new_from_file(os.fsencode(source))
-    else:
-        stream = pyvips.Source.new_from_memory(source)
-    return pyvips.Operation.call(f"{loader}load_source", stream, access="sequential", fail_on="truncated", **options)
+    options |= {"access": "sequential", "fail_on": "truncated"}
+    if isinstance(source, bytes):
+        return pyvips.Operation.call(f"{loader}load_buffer", source, **options)
+    # As a stream, because libvips takes the brackets in a file's name for options.
+    return pyvips.Operation.call(f"{loader}load_source", pyvips.Source.new_from_file(os.fsencode(source)), **options)
 
 
 def from_array(array: np.ndarray) -> pyvips.Image:

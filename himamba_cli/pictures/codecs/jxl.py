@@ -32,7 +32,9 @@ def read(source: Source, data: Data) -> Picture:
     start = found[b"jxlc"].start if b"jxlc" in found else found[b"jxlp"].start + 4 if found else 0
     lossless = keeps_its_colours(Bits(content[start + len(BARE) : start + 128])) and b"jbrd" not in found
     header = library().probe(content)
-    metadata = Metadata(Colour(header.icc or b""), exif=Exif.parse(header.exif), xmp=header.xmp or b"")
+    tags = header.exif or b""
+    tags = tags[4 + int.from_bytes(tags[:4]) :] if tags.startswith(b"\0") else tags  # some writers omit this offset
+    metadata = Metadata(Colour(header.icc or b""), exif=Exif.parse(tags), xmp=header.xmp or b"")
     if b"jhgm" in found:
         metadata.dropped.add(attachments.GAIN_MAP)
     page = Page((header.height, header.width), 8 if header.bits_per_sample <= 8 else 16, metadata)

@@ -97,7 +97,7 @@ def read_text(kind: bytes, content: bytes, metadata: Metadata) -> None:
         body = inflate(body[1:])
     profile = key.removeprefix(RAW_PROFILE).lower() if key.startswith(RAW_PROFILE) else None
     if profile in ("exif", "app1", "xmp", "iptc", "8bim"):
-        body = bytes.fromhex(body.split(None, 2)[2].decode())
+        body = bytes.fromhex(body.lstrip().split(b"\n", 2)[2].decode())  # after its name and length
     if key == XMP_KEY or profile == "xmp":
         metadata.xmp = body
     elif profile in ("exif", "app1"):

@@ -92,6 +92,7 @@ def write(file: BinaryIO, output: Output) -> None:
 
 def directory_for(page: Page, channels: int, strip_height: int) -> Directory:
     metadata, floating = page.metadata, page.depth == 32
+    iptc = photoshop.iptc_of(metadata.photoshop)
     tags = {
         WIDTH: Tag(LONG, (page.size[1],)),
         HEIGHT: Tag(LONG, (page.size[0],)),
@@ -105,7 +106,7 @@ def directory_for(page: Page, channels: int, strip_height: int) -> Directory:
         EXTRA_SAMPLES: Tag(SHORT, (STRAIGHT_ALPHA,) if channels in (2, 4) else ()),
         exif.ICC: Tag(UNDEFINED, metadata.colour.profile(grey=channels < 3)),
         exif.XMP: Tag(BYTE, metadata.xmp),
-        exif.IPTC: Tag(UNDEFINED, photoshop.iptc_of(metadata.photoshop)),
+        exif.IPTC: Tag(LONG, iptc + bytes(-len(iptc) % 4)),
         exif.PHOTOSHOP: Tag(BYTE, metadata.photoshop),
     }
     tags |= exif.resolution_tags(metadata.dpi) if metadata.dpi else {}
