@@ -41,19 +41,36 @@ def enlarge_channels(enlarge: Enlarge, images: Tensor, scale: int, keep: slice |
     """With `keep`, the batch is a clip, of which `enlarge` gives only those frames."""
     if not has_alpha(images):
         return enlarge_colour(enlarge, images)
-    colour, alpha = images[:, :-1], images[:, -1:]
+    colour, alpha, kept = images[:, :-1], images[:, -1:], keep or slice(None)
+    highest, lowest = around(alpha[kept], 1, torch.maximum), around(alpha[kept], 1, torch.minimum)
     colour = enlarge_colour(enlarge, colour if alpha.amin() == 1 else bled(colour, alpha))
+    if lowest.amin() == 0:
+        # Two pixels of bled colour stay, for whoever filters the result. Beyond them, black compresses best.
+        colour *= F.interpolate(around(highest, 1, torch.maximum).sign(), scale_factor=scale)
 
     # Alpha goes through the network as a grey picture, for edges as sharp as the colour's. Where it is level it stays.
-    sloped = around(alpha, 1, torch.maximum) != around(alpha, 1, torch.minimum)
-    shaped = sloped.flatten(1).any(1)
-    kept = keep or slice(None)
-    result = F.interpolate(alpha[kept], scale_factor=scale)
-    if shaped.any():
-        chosen = shaped if keep is None else slice(None)
-        mask = F.interpolate(sloped[kept][chosen].byte(), scale_factor=scale).bool()
-        result[chosen] = torch.where(mask, enlarge_colour(enlarge, alpha[chosen]), result[chosen])
+    result, sloped = F.interpolate(alpha[kept], scale_factor=scale), highest != lowest
+    if sloped.any():
+        chosen = sloped.flatten(1).any(1) if keep is None else slice(None)
+        share = F.interpolate(sloped[chosen].float(), scale_factor=scale)
+        result[chosen] = result[chosen].lerp_(enlarge_colour(enlarge, alpha[chosen]), share)
     return torch.cat([colour, result], 1)
+
+
+def premultiplied(images: Tensor) -> Tensor:
+    """For resizing, in which a pixel's colour should count as much as it shows."""
+    if not has_alpha(images):
+        return images
+    images = images.clamp(0, 1)
+    images[:, :-1] *= images[:, -1:]
+    return images
+
+
+def straightened(images: Tensor) -> Tensor:
+    """Undoes `premultiplied`, in place."""
+    if has_alpha(images):
+        images[:, :-1].div_(images[:, -1:]).nan_to_num_()
+    return images
 
 
 def settled(images: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from himamba_cli.engine.channels import enlarge_channels, settled
+from himamba_cli.engine.channels import enlarge_channels, premultiplied, settled, straightened
 from himamba_cli.engine.device import choose_device
 from himamba_cli.engine.rows import Read, Size, collected, cropped, extended, joined, readable, remembered, rows_of
 from himamba_cli.engine.runner import Pass, Runner
@@ -218,7 +218,8 @@ class Engine:
             return map(settled, cropped(strips, margin(wrap) * scale, size))
         context = (margin(wrap) - RIM) * scale
         strips = cropped(strips, RIM * scale, (height + 2 * context, width + 2 * context))
-        return map(settled, resized(strips, (height, width), context, size, self.device))
+        strips = resized(map(premultiplied, strips), (height, width), context, size, self.device)
+        return map(settled, map(straightened, strips))
 
 
 def size_of(image: Tensor) -> Size:

@@ -1,5 +1,6 @@
 """CUDA graphs. A small picture spends longer launching its kernels than running them, unless they are replayed."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 
 EAGER_RUNS = 2  # a capture costs several runs, so a shape must first show that it comes back
 MOST_GRAPHS = 8
+CAPTURING = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class Recording(NamedTuple):
@@ -21,7 +23,6 @@ class Graphs:
     """The graphs share one pool of memory, which is safe because each result is copied out before the next replay."""
 
     def __init__(self, device: torch.device):
-        self.device = device
         self.stream = torch.cuda.Stream(device)
         self.runs: Counter[Hashable] = Counter()
         self.recordings: dict[Hashable, Recording] = {}
@@ -30,17 +31,16 @@ class Graphs:
     def run(self, function: Callable[[Tensor], Tensor], x: Tensor, settings: Hashable) -> Tensor:
         """`function(x)`, where `settings` stands for everything else that the function depends on."""
         key = (x.shape, settings)
-        with torch.cuda.device(self.device):
-            if key not in self.recordings:
-                self.runs[key] += 1
-                if self.capturable and self.runs[key] > EAGER_RUNS:
-                    self._capture(function, x, key)
-            if key not in self.recordings:
-                return function(x)
-            graph, source, result = self.recordings[key]
-            source.copy_(x)
-            graph.replay()
-            return result.clone()
+        self.runs[key] += 1
+        if key not in self.recordings and self.capturable and self.runs[key] > EAGER_RUNS:
+            with CAPTURING:
+                self._capture(function, x, key)
+        if key not in self.recordings:
+            return function(x)
+        graph, source, result = self.recordings[key]
+        source.copy_(x)
+        graph.replay()
+        return result.clone()
 
     def clear(self) -> None:
         self.recordings.clear()

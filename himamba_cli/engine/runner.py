@@ -58,7 +58,9 @@ class Runner:
         smallest = not separable and pixels < 2 * SMALLEST_TILE
         if smallest or pixels < 0.75 * self.too_many:
             try:
-                return self._finite(tiles, step)
+                # Triton launches on the current device, whichever holds the tensors. A negative index changes nothing.
+                with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+                    return self._finite(tiles, step)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise

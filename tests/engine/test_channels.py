@@ -28,6 +28,11 @@ def test_hidden_colour_has_no_effect_and_opaque_and_clear_stay_so(engine, size):
     assert (result[0, 0][alpha > 0.1] - 0.9).abs().max() < 0.06  # no dark halo
 
 
+def test_a_strong_reduction_brings_no_black_into_the_edge(engine):
+    result = engine.upscale(square((0.9, 0.8, 0.7), torch.zeros(1)), (3, 5))[0]
+    assert (result[0][result[3] > 0.05] - 0.9).abs().max() < 0.06
+
+
 def test_a_colour_that_is_all_but_hidden_does_not_bleed(engine):
     image = square((1.0, 1.0, 1.0), torch.zeros(1))
     image[0, 3].clamp_(min=1 / 255)
