@@ -6,9 +6,17 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from himamba_cli.models.himamba import SIZES, HiMamba, HiMambaConfig
+from himamba_cli.models.vsrm import VSRM, VSRMConfig
+from himamba_cli.models.vsrm_small import SmallVSRM, SmallVSRMConfig
 
-Network = HiMamba
-ARCHITECTURES: dict[str, tuple[Any, Any]] = {"hi-mamba": (HiMamba, HiMambaConfig)}
+TemporalNetwork = VSRM | SmallVSRM
+Network = HiMamba | TemporalNetwork
+ARCHITECTURES: dict[str, tuple[Any, Any]] = {
+    "hi-mamba": (HiMamba, HiMambaConfig),
+    "vsrm": (VSRM, VSRMConfig),
+    "vsrm-small": (SmallVSRM, SmallVSRMConfig),
+}
+TEMPORAL_SIZES: dict[str, Any] = {"VSRM": VSRM, "VSRM-S": SmallVSRM}
 
 
 def build(architecture: str, config: dict[str, Any]) -> Network:
@@ -24,8 +32,8 @@ def architecture_of(network: Network) -> str:
 
 
 def is_size(name: str) -> bool:
-    return name in SIZES
+    return name in SIZES or name in TEMPORAL_SIZES
 
 
 def build_size(name: str) -> Network:
-    return HiMamba(SIZES[name])
+    return HiMamba(SIZES[name]) if name in SIZES else TEMPORAL_SIZES[name]()

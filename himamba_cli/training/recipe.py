@@ -44,7 +44,22 @@ class DataSettings(Table):
 
 
 class ClipSettings(Table):
+    """docs/vsrm.md explains each key."""
+
     frames: Annotated[int, Field(ge=2)] = 6
+    scored: Annotated[int, Field(ge=1)] | None = None  # the middle frames that the loss sees; all if None
+    folders: bool = False  # whether a folder of pictures is a clip
+    listed: str | None = None  # a file in the data's folder that names the only clips to use
+    without: Names = ()
+    shrink: Annotated[int, Field(ge=1, le=16)] = 1
+    held_out: Annotated[int, Field(ge=1)] = 2
+    stride: Annotated[int, Field(ge=1)] = 1
+    stills: Share = 0
+    shake: Share = 0
+    cuts: Share = 0
+    flow: Amount = 0
+    h264_chance: Share = 0
+    crf: tuple[Annotated[int, Field(ge=1, le=51)], Annotated[int, Field(ge=1, le=51)]] = (18, 34)
 
 
 class BatchSettings(Table):

@@ -16,7 +16,7 @@ from himamba_cli.training.recipe import Recipe, Table
 
 Tables = dict[str, Any]
 # Keys whose values may name files, which a recipe gives from its own folder.
-PLACES = ("data.pictures", "clips.videos", "model.start", "teacher.model", "loss.perceptual_model")
+PLACES = ("data.pictures", "model.backbone", "model.start", "teacher.model", "loss.perceptual_model")
 
 
 def load_recipe(name: str | Path, settings: Sequence[str] = (), data: Sequence[Path] = ()) -> Recipe:
