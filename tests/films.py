@@ -58,11 +58,11 @@ def copied_streams(path):
     return listing(path, "-map 0:v -map 0:a? -map 0:s? -c copy")[1:]
 
 
-def pictures(path, size, filters="null", decoder=""):
+def pictures(path, size, filters="null", decoder="", siting="left"):
     """(frames, height, width, RGBA) as a player shows them, averaged down to `size`."""
     height, width = size
     exact = "flags=accurate_rnd+full_chroma_int"
-    graph = f"{filters},scale={exact}+bicubic,format=rgba,scale={width}:{height}:{exact}+area"
+    graph = f"{filters},scale=in_chroma_loc={siting}:{exact}+bicubic,format=rgba,scale={width}:{height}:{exact}+area"
     run = ffmpeg(decoder, "-i", path, "-map 0:V:0 -fps_mode passthrough -vf", [graph], "-f rawvideo -pix_fmt rgba -")
     return np.frombuffer(run.stdout, np.uint8).reshape(-1, height, width, 4)
 

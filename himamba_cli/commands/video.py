@@ -32,7 +32,7 @@ def video(
     scale: Annotated[float | None, Option("--scale", "-s", help="Any factor.", show_default=str(DEFAULT_SCALE))] = None,
     width: Annotated[int | None, Option(min=1, metavar="PIXELS", help="Scale to this width.")] = None,
     height: Annotated[
-        int | None, Option(min=1, metavar="PIXELS", help="Scale to this height; with --width, to fit inside both.")
+        int | None, Option(min=1, metavar="PIXELS", help="Scale to this height; with --width, to that size.")
     ] = None,
     model: options.Model = catalogue.DEFAULT,
     strip: Annotated[bool, Option("--strip", help="Leave out tags and telemetry, such as place and date.")] = False,

@@ -1,10 +1,10 @@
 """Putting the film together: the new video, and everything else from the input."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
+from typing import cast
 
 import av
 from av.container import InputContainer, OutputContainer
@@ -16,9 +16,11 @@ from himamba_cli.video.containers import Packets, is_broadcast, move, open_input
 from himamba_cli.video.muxing import MUXERS, Track
 from himamba_cli.video.planning import Plan
 from himamba_cli.video.segments import Segment, joined
+from himamba_cli.video.side_data import add_heir
+from himamba_cli.video.source import faulty
 from himamba_cli.video.survey import REORDERING, skip_to
 
-CONTAINER_SIDE_DATA = re.compile("Mastering|Content light|Spherical|Stereo 3D|ICC Profile|Ambient", re.IGNORECASE)
+PRIMING = Fraction(1, 20)  # seconds of sound before the start that a decoder needs
 
 
 class Part:
@@ -32,12 +34,15 @@ class Part:
         self.keeps_clock &= source.zero * source.tick >= 1  # room for the decoder's buffer to fill
         restarts = broadcast and not self.keeps_clock
         self.origin = self.start if self.start is not None else source.zero * source.tick * restarts
+        self.hides_lead_in = MUXERS[plan.suffix] in ("mp4", "mov")
         self.begun: set[int] = set()
 
     def takes(self, packet: av.Packet) -> bool:
         """A subtitle that is on screen at either edge is shortened."""
         stream, time = packet.stream, packet_time(packet)
         if self.end is not None and (seconds(packet, packet.dts) if stream.type == "video" else time) >= self.end:
+            return False
+        if packet.is_discard and stream.type == "audio" and time < -PRIMING and not self.hides_lead_in:
             return False
         if stream.type == "subtitle" and packet.duration and (self.start, self.end) != (None, None):
             stop = time + seconds(packet, packet.duration)
@@ -121,11 +126,25 @@ def _interleave(
                 if streams.is_cover(packet.stream):
                     track.write(convert(packet))
                 elif part.takes(packet):
+                    _trim_padding(packet)
                     move(packet, -part.origin)
-                    track.write(convert(packet))
+                    try:
+                        track.write(convert(packet))
+                    except av.InvalidDataError as error:
+                        if not (source.salvage or is_broadcast(container)):
+                            raise faulty(source.path, f"its {track.stream.type} is damaged") from error
     for track, convert in carried.values():
         track.write(convert(None))
     write_video(float("inf"))
+
+
+def _trim_padding(packet: av.Packet) -> None:
+    """An MP4 states where in its last packet the sound ends, which the demuxer does not pass on."""
+    stream = packet.stream
+    if stream.type == "audio" and stream.duration and stream.container.format.name.startswith("mov"):
+        left = (stream.start_time or 0) + stream.duration - (packet.pts or 0)
+        if 0 < left < (packet.duration or 0):
+            packet.duration = left
 
 
 def _readable(packets: Packets, salvage: bool) -> Iterator[av.Packet]:
@@ -135,35 +154,16 @@ def _readable(packets: Packets, salvage: bool) -> Iterator[av.Packet]:
 
 def _add_video(output: OutputContainer, plan: Plan) -> Stream:
     source, encoding = plan.source, plan.encoding
-    if CONTAINER_SIDE_DATA.search(source.description) and not source.has_dolby_vision and not any(source.crop):
-        stream = _add_heir(output, plan)
+    if stream := add_heir(output, source, encoding.codec):
+        encoding.describe_picture(stream.codec_context)
+        stream.codec_context.extradata = plan.header
     else:
-        stream = output.add_stream(encoding.encoder, encoding.rate)
-        assert isinstance(stream, av.VideoStream)
+        stream = cast(av.VideoStream, output.add_stream(encoding.encoder, encoding.rate))
         encoding.configure(stream.codec_context)
     stream.time_base = source.tick
     stream.set_display_matrix(source.display_matrix)
-    if output.format.name in ("mp4", "mov") and encoding.codec == "hevc":
+    if encoding.codec == "prores":
+        stream.codec_context.codec_tag = encoding.open().codec_tag
+    elif encoding.codec == "hevc" and output.format.name in ("mp4", "mov"):
         stream.codec_context.codec_tag = "hvc1"  # Apple's players take no other
-    return stream
-
-
-def _add_heir(output: OutputContainer, plan: Plan) -> av.VideoStream:
-    """A stream with the old one's HDR, 360° and stereo descriptions, which PyAV hands on only through a template.
-
-    The template is the old stream, with the demuxer told to take it for the new codec.
-    """
-    encoder = plan.encoding.open()
-    with open_input(plan.source.path) as container:
-        old = container.streams[plan.source.stream]
-        assert isinstance(old, av.VideoStream)
-        container.video_codec_id = encoder.codec.id
-        container.seek(0)
-        next(container.demux(old))
-        stream = output.add_stream_from_template(old, opaque=True)
-    context = stream.codec_context
-    plan.encoding.describe_picture(context)
-    context.extradata, context.level, context.bit_rate = plan.header, encoder.level, 0
-    if plan.encoding.codec == "prores":
-        context.codec_tag = encoder.codec_tag
     return stream

@@ -23,6 +23,8 @@ JUMP_BACK, JUMP_AHEAD = Fraction(-1, 10), 10
 # A DVD lists no streams: its subtitles are found only when the first of them comes, minutes in.
 DEEP_PROBE = {"probesize": "200M", "analyzeduration": "600M"}
 
+INDEXED = ("mov", "matroska")
+
 LOG = threading.Lock()
 
 
@@ -71,13 +73,22 @@ def logged(level: int) -> Iterator[list[tuple[int, str, str]]]:
 def outline(container: InputContainer) -> dict[int, str]:
     """FFmpeg's lines on each stream and its side data. PyAV has no property for chroma siting or cropping."""
     with logged(av.logging.VERBOSE):
-        text = re.sub(r"    Metadata:\n(?:      .*\n)*", "", container.dumps_format())
+        text = re.sub(r"(?m)^    Metadata:\n(?:      .*\n)*", "", container.dumps_format())
     return {int(block[1]): block[0] for block in re.finditer(r"^  Stream #0:(\d+).*\n(?:    .*\n)*", text, re.M)}
 
 
 def is_broadcast(container: InputContainer) -> bool:
     """Transport and program streams start anywhere, on any clock, and state no length."""
     return bool(container.format.flags & Flags.ts_discont.value) and container.format.name != "ogg"
+
+
+def clock(time: Fraction | float) -> str:
+    minutes, rest = divmod(round(float(time), 1), 60)
+    return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{rest:04.1f}"
+
+
+def file_start(container: InputContainer) -> Fraction:
+    return Fraction(container.start_time or 0, av.time_base)
 
 
 def seconds(packet: av.Packet, ticks: int | None) -> Fraction:
@@ -93,7 +104,7 @@ class Packets:
 
     def __init__(self, container: InputContainer):
         self.container = container
-        self.clock_jumped = False
+        self.joins: list[Fraction] = []
 
     def __iter__(self) -> Iterator[av.Packet]:
         packets = (packet for packet in self.container.demux() if packet.size or packet.pts is not None)
@@ -107,11 +118,23 @@ class Packets:
                 time = seconds(packet, packet.dts) + shift
                 jump = time - expected.get(packet.stream_index, time)
                 if not JUMP_BACK <= jump <= JUMP_AHEAD:
-                    shift, time, self.clock_jumped = shift - jump, time - jump, True
+                    shift, time = shift - jump, time - jump
+                    self.joins.append(time)
                 expected[packet.stream_index] = time + seconds(packet, packet.duration)
             if shift:
                 move(packet, shift)
             yield packet
+
+
+def duplicate(packet: av.Packet) -> av.Packet:
+    """It belongs to no stream, and is not marked to be discarded."""
+    new = av.Packet(packet.size)
+    new.update(packet)
+    for name in ("time_base", "pts", "dts", "duration", "is_keyframe"):
+        setattr(new, name, getattr(packet, name))
+    for side_data in packet.iter_sidedata():
+        new.set_sidedata(side_data)
+    return new
 
 
 def move(packet: av.Packet, by: Fraction) -> None:

@@ -103,10 +103,14 @@ def choose_encoding(source: Source, request: Request, name: str, muxer: str, not
     lossless = request.crf == 0 or name == "ffv1"
     coding = _coding(source, codec, name, lossless, notes)
     # Matroska's own field for the pixel shape is out of PyAV's reach, so the codec has to carry it.
-    squared = source.pixel_shape != 1 and muxer in ("matroska", "webm") and family in ("vp9", "av1", "prores")
-    if squared:
-        notes.append(f"resampled to square pixels, since {family} in this container cannot state their shape")
+    squared = muxer in ("matroska", "webm") and family not in ("h264", "hevc")
     size = _size(source, request, source.pixel_shape if squared else Fraction(1), coding.layout)
+    pixel_shape = source.pixel_shape
+    if request.width and request.height:
+        pixel_shape *= Fraction(source.size[1] * size[0], source.size[0] * size[1])
+        pixel_shape = Fraction(1) if abs(pixel_shape - 1) < 0.01 else pixel_shape.limit_denominator(1000)
+    if squared and pixel_shape != 1:
+        notes.append(f"resampled to square pixels, since {family} in this container cannot state their shape")
     if max(size) > LARGEST_SIDE:
         raise HimambaError(
             f"{source.path}: {size[1]}x{size[0]} would be past the limit of {LARGEST_SIDE} pixels a side"
@@ -117,7 +121,7 @@ def choose_encoding(source: Source, request: Request, name: str, muxer: str, not
         encoder=encoder,
         options=_options(source, request, codec, name, coding.layout),
         size=size,
-        pixel_shape=Fraction(1) if squared else source.pixel_shape,
+        pixel_shape=Fraction(1) if squared else pixel_shape,
         coding=coding,
         tags=_tags(source, coding, size),
         rate=min(max(source.rate * (2 if source.interlaced else 1), Fraction(1)), Fraction(240)),
@@ -125,13 +129,16 @@ def choose_encoding(source: Source, request: Request, name: str, muxer: str, not
 
 
 def _size(source: Source, request: Request, stretch: Fraction, layout: Layout | None = None) -> Size:
-    """--width and --height are of the picture as it is shown; with both, it fits inside them."""
+    """--width and --height are of the picture as it is shown, after any rotation."""
     sides = source.size[0] / min(stretch, Fraction(1)), source.size[1] * max(stretch, Fraction(1))
-    limits = (request.width, request.height) if source.is_sideways else (request.height, request.width)
-    fitting = [limit / side for limit, side in zip(limits, sides, strict=True) if limit]
-    scale = min(fitting, default=request.scale or DEFAULT_SCALE)
+    asked = (request.width, request.height) if source.is_sideways else (request.height, request.width)
+    scales = (given / side for given, side in zip(asked, sides, strict=True) if given)
+    scale = next(scales, request.scale or DEFAULT_SCALE)
     steps = [2 if layout and dim in layout.halved else 1 for dim in (-2, -1)]
-    height, width = (max(round(side * scale / step), 1) * step for side, step in zip(sides, steps, strict=True))
+    height, width = (
+        max(round((given or side * scale) / step), 1) * step
+        for given, side, step in zip(asked, sides, steps, strict=True)
+    )
     return height, width
 
 

@@ -50,7 +50,10 @@ def deinterlaced(frames: Iterable[Frame], field_order: str) -> Iterator[Frame]:
         return (frame.picture.width, frame.picture.height, frame.picture.format.name) if frame.interlaced else None
 
     for interlaced, run in groupby(frames, kind):
-        yield from _fields(run, field_order) if interlaced else run
+        if interlaced:
+            yield from _fields(run, field_order)
+        else:
+            yield from run
 
 
 def filter_for(picture: av.VideoFrame, name: str, **options: str) -> av.filter.Graph:

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import av
 from av.container import OutputContainer
 from av.rational import AVRational
-from av.stream import Stream
+from av.stream import Disposition, Stream
 
 from himamba_cli.video.containers import local
 
@@ -57,7 +57,7 @@ def file_tags(tags: Mapping[str, str], strip: bool) -> dict[str, str]:
 def label(new: Stream, old: Stream, *, strip: bool, unchanged: bool) -> None:
     """Give a stream the flags and tags of the one that it replaces."""
     if new.type != "attachment":
-        new.disposition = old.disposition
+        new.disposition = old.disposition if unchanged else old.disposition & ~Disposition.multilayer
     for key, value in old.metadata.items():
         outdated = not unchanged and (STALE.fullmatch(key) or STATISTICS.fullmatch(key))
         if outdated or (strip and not NEEDED_TO_PLAY.fullmatch(key)):

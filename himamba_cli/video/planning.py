@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
+from itertools import product
 from pathlib import Path
 
 import av
@@ -13,7 +14,7 @@ from av.stream import Stream
 
 from himamba_cli.errors import HimambaError, UsageError
 from himamba_cli.video import muxing, streams
-from himamba_cli.video.containers import logged, open_input
+from himamba_cli.video.containers import duplicate, logged, open_input
 from himamba_cli.video.encoding import Encoding, choose_encoding, default_codec
 from himamba_cli.video.muxing import MUXERS, VIDEO_CODECS
 from himamba_cli.video.pixels import UNSPECIFIED
@@ -64,7 +65,7 @@ class Unfit(Exception):
 
 def make_plan(source: Source, request: Request, output: Path | None) -> Plan:
     """`output` may be a folder. Without a name from the user, the input's kind of container is kept if it can be."""
-    notes = _dynamic_metadata_notes(source)
+    notes = _notes_on_layers(source)
     named = output is not None and not output.is_dir()
     if output is None or not named:
         output = (output or source.path.parent) / f"{source.path.stem}_{request.label}{source.path.suffix}"
@@ -76,21 +77,21 @@ def make_plan(source: Source, request: Request, output: Path | None) -> Plan:
         others = [*GENERAL, ".m2ts"]
         candidates += [output.with_suffix(suffix) for suffix in others if suffix != output.suffix.lower()]
         refusal = ""
-        for candidate in candidates:
+        for decode_sound, candidate in product((False, True), candidates):
             try:
-                plan = _plan_for(source, request, container, candidate)
+                plan = _plan_for(source, request, container, candidate, decode_sound)
             except Unfit as unfit:
                 refusal = refusal or f"{candidate.suffix} cannot hold {unfit}"
                 continue
-            if refusal and named:
+            if candidate != output and named:
                 raise HimambaError(f"{source.path}: {refusal}; {candidate.suffix} can")
-            if refusal and output.suffix.lower() in MUXERS:
+            if candidate != output and output.suffix.lower() in MUXERS:
                 notes.append(f"writing {candidate.suffix}, since {refusal}")
             return _with_open_encoder(replace(plan, notes=notes + plan.notes))
     raise HimambaError(f"{source.path}: {refusal}, and no other container holds all of this file")
 
 
-def _dynamic_metadata_notes(source: Source) -> list[str]:
+def _notes_on_layers(source: Source) -> list[str]:
     notes = []
     if source.has_dolby_vision:
         profile = re.search(r"DOVI configuration record:.* profile: (\d+)", source.description)
@@ -102,10 +103,12 @@ def _dynamic_metadata_notes(source: Source) -> list[str]:
         notes.append("its Dolby Vision data would no longer fit and is dropped; the HDR picture beneath it is kept")
     if {"DYNAMIC_HDR_PLUS", "DYNAMIC_HDR_VIVID"} & set(source.side_data):
         notes.append("its dynamic HDR metadata (HDR10+ or Vivid) is dropped; the static metadata is kept")
+    if "(multilayer)" in source.description:
+        notes.append("of its two views or layers, only the first is kept")
     return notes
 
 
-def _plan_for(source: Source, request: Request, container: InputContainer, output: Path) -> Plan:
+def _plan_for(source: Source, request: Request, container: InputContainer, output: Path, decode_sound: bool) -> Plan:
     suffix = output.suffix.lower()
     muxer, notes = MUXERS[suffix], list[str]()
     name = request.codec or default_codec(source, request, muxer)
@@ -122,7 +125,8 @@ def _plan_for(source: Source, request: Request, container: InputContainer, outpu
         if stream.index == source.stream or _is_incidental(stream, source, request):
             continue
         what = f"stream {stream.index} ({_kind(stream)})"
-        way = next((way for way in streams.ways_to_carry(stream, muxer) if _holds(source, suffix, stream, way)), None)
+        possible = streams.ways_to_carry(stream, muxer, decode_sound)
+        way = next((way for way in possible if _holds(source, suffix, stream, way)), None)
         if (
             way is None
             and stream.type not in ("data", "unknown")
@@ -186,18 +190,10 @@ def _rehearse(
         muxing.Track(video).write([sham])
         if carried:
             track = muxing.Track(new)
-            for packet in [*map(_duplicate, packets), None]:
+            for packet in [*map(duplicate, packets), None]:
                 track.write(convert(packet))
     file.seek(0)
     return av.open(file, "r", MUXERS[suffix], metadata_errors="surrogateescape")
-
-
-def _duplicate(packet: av.Packet) -> av.Packet:
-    new = av.Packet(packet.size)
-    new.update(packet)
-    for name in ("time_base", "pts", "dts", "duration", "is_keyframe"):
-        setattr(new, name, getattr(packet, name))
-    return new
 
 
 def _holds(source: Source, suffix: str, stream: Stream, way: str) -> bool:
@@ -215,7 +211,7 @@ def _holds(source: Source, suffix: str, stream: Stream, way: str) -> bool:
         return (
             back.type == stream.type
             and is_cover(back) == is_cover(stream)
-            and (way != COPY or codec_name(back) == name)
+            and (way != COPY or codec_name(back) in (name, name.replace("mp2", "mp3")))
         )
     return False
 

@@ -15,10 +15,10 @@ from av.stream import Disposition
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.video import pixels
-from himamba_cli.video.containers import open_input, outline
+from himamba_cli.video.containers import clock, file_start, open_input, outline
 from himamba_cli.video.fields import Frame
 from himamba_cli.video.pixels import UNSPECIFIED, Coding, Layout
-from himamba_cli.video.survey import Survey, clock, file_start, survey
+from himamba_cli.video.survey import Survey, survey
 
 Size = tuple[int, int]  # height, width
 

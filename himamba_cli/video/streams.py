@@ -30,13 +30,13 @@ def is_cover(stream: Stream) -> bool:
     return bool(stream.disposition & Disposition.attached_pic)
 
 
-def ways_to_carry(stream: Stream, muxer: str) -> list[str]:
-    """Best first. None of them loses anything."""
+def ways_to_carry(stream: Stream, muxer: str, decode_sound: bool) -> list[str]:
+    """Best first. None loses anything, but compressed sound grows tenfold when decoded, so that is a last resort."""
     name = codec_name(stream)
     if is_cover(stream) and muxer in ("matroska", "webm"):
         return [ATTACH]
-    if name.startswith(PLAIN_SOUND):
-        decoded = stream.codec_context.format.packed.name  # type: ignore[attr-defined]
+    if isinstance(stream, av.AudioStream) and name != "unknown" and (decode_sound or name.startswith(PLAIN_SOUND)):
+        decoded = stream.format.packed.name
         wide = "s32" if name.startswith(("pcm_s32", "pcm_u32")) else "s24"
         return [COPY, "pcm_{}le".format({"u8": "s16", "s32": wide, "flt": "f32", "dbl": "f64"}.get(decoded, decoded))]
     return [COPY, *PLAIN_SUBTITLES.get(name, [])]

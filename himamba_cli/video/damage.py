@@ -1,0 +1,80 @@
+"""Telling a damaged or cut-off file from its packets. Demuxers read what is there and end without an error."""
+
+import struct
+from bisect import bisect_left
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import av
+from av.container import InputContainer
+
+from himamba_cli.video.containers import INDEXED, clock, file_start, is_broadcast, seconds
+
+TRANSPORT_PACKETS = (188, 192, 204)  # bytes
+ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+
+
+class Damage:
+    """Watches packets go by for signs that some are broken or missing. Times are in seconds."""
+
+    def __init__(self, container: InputContainer):
+        self.container = container
+        self.start = self.reached = float(file_start(container))
+        self.corrupt: list[float] = []
+        self.gaps: list[float] = []
+        self._last: av.Packet | None = None
+
+    def watch(self, packet: av.Packet, is_frame: bool) -> None:
+        if packet.is_corrupt:
+            self.corrupt.append(self.reached)
+        if is_frame and packet.dts is not None:
+            last, self._last = self._last, packet
+            if last and last.duration and packet.dts - (last.dts or 0) > 1.9 * last.duration:
+                self.gaps.append(self.reached)
+            self.reached = float(seconds(packet, packet.dts + (packet.duration or 0)))
+
+    def verdict(self, path: Path, complaints: list[str], joins: list[Fraction], read_to_end: bool) -> str | None:
+        if read_to_end and self._is_cut_off(path, complaints):
+            return f"cut off after {clock(self.reached - self.start)}"
+        corrupt = self.corrupt
+        if is_broadcast(self.container):
+            # Whole pieces, joined, upset the packet counters too. It is damage when a frame is missing there.
+            corrupt = [time for time in corrupt if _is_near(time, self.gaps) and not _is_near(time, joins)]
+        if corrupt:
+            return f"damaged or cut off near {clock(corrupt[0] - self.start)}"
+        return f"damaged ({complaints[0]})" if complaints and self.container.format.name.startswith(INDEXED) else None
+
+    def _is_cut_off(self, path: Path, complaints: list[str]) -> bool:
+        container, size = self.container, path.stat().st_size
+        with path.open("rb") as file:
+            head = file.read(64 * 1024)
+            file.seek(max(size - TRANSPORT_PACKETS[0], 0))
+            tail = file.read()
+        match container.format.name.split(",")[0]:
+            case "mov":
+                indexes = [stream.index_entries for stream in container.streams]
+                return any(index[-1].pos + index[-1].size > size for index in indexes if len(index))
+            case "matroska":
+                return any("ended prematurely" in complaint for complaint in complaints)
+            case "mpegts":
+                return all(size % length for length in TRANSPORT_PACKETS) and not tail.startswith(b"G")
+            case "avi":
+                # Past a gigabyte, the first chunk's size covers only part of the file.
+                stated = max(stream.frames * (stream.time_base or 0) for stream in container.streams.video)
+                return size < int.from_bytes(head[4:8], "little") < 2**32 - 1 or (
+                    size > 2**30 and self.reached < stated - 1
+                )
+            case "asf":
+                at = head.find(ASF_FILE_PROPERTIES)
+                return at > 0 and size < int.from_bytes(head[at + 40 : at + 48], "little")
+            case "flv":
+                at = head.find(b"filesize\0")
+                return at > 0 and size < struct.unpack_from(">d", head, at + 9)[0]
+            case "mxf":
+                return self.reached < (container.duration or 0) / av.time_base - 0.5
+        return False
+
+
+def _is_near(time: float, others: Sequence[float | Fraction]) -> bool:
+    return bisect_left(others, time - 0.5) < bisect_left(others, time + 0.5)
