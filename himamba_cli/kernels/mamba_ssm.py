@@ -7,7 +7,7 @@ from torch import Tensor
 from himamba_cli.kernels.layers import Direction
 from himamba_cli.kernels.reference import Backend, to_grid, to_sequence
 
-MOST_ELEMENTS = 2**31  # the kernel's offsets are 32-bit
+MOST_ELEMENTS = 2**31  # older releases use 32-bit offsets
 
 
 @torch.library.custom_op("himamba::selective_scan", mutates_args=())

@@ -44,9 +44,8 @@ def _fold_ffn(
     half = tl.program_id(1)
     fold_input(raw, draw, Dense + half * (D * 9 * WIDTH), half, INNER, D, C, WIDTH, SPAN, 9, True, BACKWARD)
     if half == 0:
-        fold_matrix(
-            raw.out_proj, draw.out_proj, Out, tl.arange(0, SPAN), own_rows(STRIP), 1.0, C, INNER, WIDTH, D, BACKWARD
-        )
+        c, d = tl.arange(0, SPAN), own_rows(STRIP)
+        fold_matrix(raw.out_proj, draw.out_proj, c, d, C, INNER, 1.0, Out, c, d, WIDTH, D, BACKWARD)
 
 
 def _launch_fold(raw: Parameters, dense: Tensor, out: Tensor, gradients: Parameters | None = None) -> None:
@@ -70,7 +69,7 @@ def _gate(
 ):  # fmt: skip
     rows, c = own_rows(ROWS), tl.arange(0, SPAN)
     result = tl.full([ROWS, SPAN], 0.0, tl.float32)
-    for start in tl.static_range(0, D, BLOCK):
+    for start in range(0, D, BLOCK):
         d = start + tl.arange(0, BLOCK)
         product = load(Hidden, 2 * rows, 2 * pixels, d, D) * load(Hidden, 2 * rows + 1, 2 * pixels, d, D)
         result = multiply(product, tl.trans(load(Out, c, WIDTH, d, D)), result)

@@ -24,17 +24,17 @@ Folded = TypeVar("Folded")
 
 @triton.jit
 def fold_matrix(
-    Raw, DRaw, Folded, rows, columns, scale, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    Raw, DRaw, rows, columns, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, scale, Folded, to_rows, to_columns,
     PADDED_HEIGHT: tl.constexpr, PADDED_WIDTH: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """Pads `scale * Raw`. With BACKWARD, returns the gradient of `scale`, not yet summed."""
+    """Moves `scale * Raw` into a padded matrix. With BACKWARD, returns the gradient of `scale`, not yet summed."""
     raw = load(Raw, rows, HEIGHT, columns, WIDTH)
     if BACKWARD:
-        gradient = load(Folded, rows, PADDED_HEIGHT, columns, PADDED_WIDTH)
+        gradient = load(Folded, to_rows, PADDED_HEIGHT, to_columns, PADDED_WIDTH)
         store(DRaw, rows, HEIGHT, columns, WIDTH, scale * gradient)
         raw *= gradient
     else:
-        store(Folded, rows, PADDED_HEIGHT, columns, PADDED_WIDTH, scale * raw)
+        store(Folded, to_rows, PADDED_HEIGHT, to_columns, PADDED_WIDTH, scale * raw)
     return raw
 
 

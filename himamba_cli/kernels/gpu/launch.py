@@ -58,8 +58,6 @@ def tiling(x: Tensor, inner: int, backward: bool = False) -> dict[str, int]:
         rows, block, warps = (32, 64, 4) if backward else (64, 128, 4)
     else:
         rows, block, warps = (16 if backward else 32), 64, 8 if across > 128 else 4
-    while block > 32 and inner % block and inner % (block // 2) == 0:
-        block //= 2
     return {"ROWS": rows, "BLOCK": min(block, span(inner)), "num_warps": warps}
 
 

@@ -27,9 +27,9 @@ def _moments(Y, rows, pixels, INNER: tl.constexpr, D: tl.constexpr, BLOCK: tl.co
     """The mean and 1 / deviation of rows that may be wider than a tile."""
     mean = tl.full(rows.shape, 0.0, tl.float32)
     squares = mean
-    for start in tl.static_range(0, D, BLOCK):
+    for start in range(0, D, BLOCK):
         mean += tl.sum(load(Y, rows, pixels, start + tl.arange(0, BLOCK), D), 1) * (1 / INNER)
-    for start in tl.static_range(0, D, BLOCK):
+    for start in range(0, D, BLOCK):
         d = start + tl.arange(0, BLOCK)
         centred = tl.where(d[None, :] < INNER, load(Y, rows, pixels, d, D) - mean[:, None], 0.0)
         squares += tl.sum(centred * centred, 1)

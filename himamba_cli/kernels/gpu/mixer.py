@@ -37,7 +37,7 @@ class Parameters(NamedTuple):
 
     def sizes(self) -> dict[str, int]:
         (inner, rank), states = self.dt_proj.shape, self.A_log.shape[1]
-        return {"INNER": inner, "D": padded(inner), "RANK": rank, "N": states, "P": span(rank + 2 * states + 1)}
+        return {"INNER": inner, "D": padded(inner), "N": states, "P": span(rank + 2 * states + 1)}
 
 
 class Folded(NamedTuple):
@@ -58,24 +58,25 @@ def _fold_mixer(
     d, c, p = own_rows(STRIP), tl.arange(0, SPAN), tl.arange(0, P)
     fold_input(raw, draw, folded.dense, 0, INNER, D, C, WIDTH, SPAN, 9, False, BACKWARD)
     fold_input(raw, draw, folded.gate, 1, INNER, D, C, WIDTH, SPAN, 1, False, BACKWARD)
-    fold_matrix(raw.x_proj, draw.x_proj, folded.x_proj, p, d, 1.0, RANK + 2 * N, INNER, P, D, BACKWARD)
-    fold_matrix(raw.dt_proj, draw.dt_proj, folded.dt_proj, d, p, 1.0, INNER, RANK, D, P, BACKWARD)
+    moved = (p + P - RANK) % P  # B and C first
+    fold_matrix(raw.x_proj, draw.x_proj, p, d, RANK + 2 * N, INNER, 1.0, folded.x_proj, moved, d, P, D, BACKWARD)
+    fold_matrix(raw.dt_proj, draw.dt_proj, d, p, INNER, RANK, 1.0, folded.dt_proj, d, moved, D, P, BACKWARD)
     rates = tl.exp2(load(raw.A_log, d, INNER, p, N).to(tl.float32) * LOG2E) * -LOG2E
     if BACKWARD:
         store(draw.A_log, d, INNER, p, N, rates * tl.trans(load(folded.rates, p, N, d, D)))
         tl.store(draw.straight + d, tl.load(folded.rates + N * D + d), d < INNER)
-        tl.store(draw.dt_bias + d, tl.load(folded.dt_proj + d * P + RANK + 2 * N), d < INNER)  # the column of ones
+        tl.store(draw.dt_bias + d, tl.load(folded.dt_proj + d * P + 2 * N), d < INNER)  # the column of ones
     else:
         store(folded.rates, p, N, d, D, tl.trans(rates))
         tl.store(folded.rates + N * D + d, tl.load(raw.straight + d, d < INNER, 0.0))
     if Share is None:
-        fold_matrix(raw.out_proj, draw.out_proj, folded.out, c, d, 1.0, C, INNER, WIDTH, D, BACKWARD)
+        fold_matrix(raw.out_proj, draw.out_proj, c, d, C, INNER, 1.0, folded.out, c, d, WIDTH, D, BACKWARD)
     else:
         share = tl.load(Share + c, c < C, 0.0)[:, None]
-        dshare = fold_matrix(raw.out_proj, draw.out_proj, folded.out, c, d, share, C, INNER, WIDTH, D, BACKWARD)
+        dshare = fold_matrix(raw.out_proj, draw.out_proj, c, d, C, INNER, share, folded.out, c, d, WIDTH, D, BACKWARD)
         for start in range(tl.program_id(0) * STRIP, COARSE_WIDTH, D):
             r = start + tl.arange(0, STRIP)
-            dshare -= fold_matrix(Up, DUp, FoldedUp, c, r, 1 - share, C, COARSE, WIDTH, COARSE_WIDTH, BACKWARD)
+            dshare -= fold_matrix(Up, DUp, c, r, C, COARSE, 1 - share, FoldedUp, c, r, WIDTH, COARSE_WIDTH, BACKWARD)
         if BACKWARD:
             tl.atomic_add(DShare + c, tl.sum(dshare, 1), c < C, sem="relaxed")
 
@@ -87,7 +88,8 @@ def _launch_fold(
     sizes, coarse = raw.sizes(), 0 if up is None else up.shape[1]
     launch(
         _fold_mixer, (sizes["D"] // STRIP.value,), raw, draw or raw, folded, share, dshare, up, dup, folded_up, **sizes,
-        **feature_sizes(len(raw.gain)), COARSE=coarse, COARSE_WIDTH=feature_width(coarse), BACKWARD=bool(draw),
+        **feature_sizes(len(raw.gain)), RANK=raw.dt_proj.shape[1], COARSE=coarse, COARSE_WIDTH=feature_width(coarse),
+        BACKWARD=bool(draw),
     )  # fmt: skip
 
 
@@ -113,25 +115,27 @@ def _sum_regions(x: Tensor, size: int, grid: torch.Size) -> Tensor:
 class _Mixer(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, folds: tuple[Folded, Tensor | None], direction: Direction, region: int, x: Tensor, normal: Tensor,
-        regions: Tensor | None, skip: Tensor | None, share: Tensor | None, up: Tensor | None, *parameters: Tensor,
+        ctx: Any, folds: tuple[Folded, Tensor | None], direction: Direction, region: int, training: bool, x: Tensor,
+        normal: Tensor, regions: Tensor | None, skip: Tensor | None, share: Tensor | None, up: Tensor | None,
+        *parameters: Tensor,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         (folded, folded_up), raw = folds, Parameters(*parameters)
-        sizes, channels = raw.sizes(), len(raw.gain)
+        sizes, channels, grid = raw.sizes(), len(raw.gain), x.shape[:3]
         tiles = tiling(x, sizes["D"])
 
         pre = convolve(normal, folded.dense)
-        u, delta, selected = torch.empty_like(pre), torch.empty_like(pre), x.new_empty(*x.shape[:3], sizes["P"])
-        over_pixels(select, pre, folded.x_proj, folded.dt_proj, raw.dt_bias, u, selected, delta, **sizes, **tiles)
-        kept = [pre, u, delta, selected] if any(ctx.needs_input_grad) else []
+        u, delta, bc = torch.empty_like(pre), torch.empty_like(pre), folded.rates.new_empty(*grid, 2 * sizes["N"])
+        selected = x.new_empty(*grid, sizes["P"]) if training else None
+        over_pixels(select, pre, folded.x_proj, folded.dt_proj, raw.dt_bias, u, delta, bc, selected, **sizes, **tiles)
+        kept = [pre, u, delta, bc, selected] if training else []
         del pre
 
-        ctx.scan, ctx.region = Scan(u, sizes["N"], direction, sizes["RANK"]), region
-        y, entering = ctx.scan.forward(u, delta, selected, folded.rates)
+        ctx.scan, ctx.region = Scan(u, sizes["N"], direction), region
+        y, entering = ctx.scan.forward(u, delta, bc, folded.rates)
         del u, delta
 
         spread = None if regions is None or folded_up is None else F.linear(regions, folded_up)
-        result = Features.empty(x.shape[:3], channels, x.dtype, x.device)
+        result = Features.empty(grid, channels, x.dtype, x.device)
         over_pixels(
             merge, x, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, skip, spread, *result, *x.shape[1:3],
             *(x if spread is None else spread).shape[1:3], REGION=region, INNER=sizes["INNER"], D=sizes["D"],
@@ -144,7 +148,7 @@ class _Mixer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dvalues: Tensor, dnormal: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        pre, u, delta, selected, x, normal, y, entering, values, regions, *weights = ctx.saved_tensors
+        pre, u, delta, bc, selected, x, normal, y, entering, values, regions, *weights = ctx.saved_tensors
         skip, share, up, folded_up, *weights = weights
         count = len(Folded._fields)
         folded, raw = Folded(*weights[:count]), Parameters(*weights[count:])
@@ -168,7 +172,7 @@ class _Mixer(torch.autograd.Function):
         add_outer(dfolded.out, dresult, gated)
 
         du, dlogit, dbc = ctx.scan.backward(
-            dy, u, delta, selected, folded.rates, entering, dfolded.rates, softplus=True
+            dy, u, delta, bc, folded.rates, entering, dfolded.rates, softplus=True
         )
 
         dselected, dpre = torch.empty_like(selected), torch.empty_like(pre)
@@ -181,7 +185,7 @@ class _Mixer(torch.autograd.Function):
 
         dnormal, ddense = convolve_backward(dpre, normal, folded.dense)
         _launch_fold(raw, share, up, dfolded._replace(dense=ddense), dfolded_up, draw, dshare, dup)
-        return None, None, None, dx, dnormal, dregions, dskip, dshare, dup, *draw
+        return None, None, None, None, dx, dnormal, dregions, dskip, dshare, dup, *draw
 
 
 def run_mixer(
@@ -200,4 +204,4 @@ def run_mixer(
         share, up = fusion.share.contiguous(), fusion.up.weight.contiguous()
     folds = cache.get(layer, (*raw, share, up), lambda: _fold(raw, share, up, x.values))
     skip = None if skip is None else skip.contiguous()
-    return Features(*_Mixer.apply(folds, direction, region, *x, regions, skip, share, up, *raw))
+    return Features(*_Mixer.apply(folds, direction, region, torch.is_grad_enabled(), *x, regions, skip, share, up, *raw))

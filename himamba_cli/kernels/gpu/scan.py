@@ -5,7 +5,7 @@ each chunk is replayed from its true state. One warp takes ROWS chunks and BLOCK
 registers as a tuple of N tiles. A direction is index arithmetic, never a copy. Every loop asks for the next step's
 inputs before it works on this step's.
 
-u, delta: (batch, height, width, D), D padded. bc: (batch, height, width, any), with B and then C from column `first`.
+u, delta: (batch, height, width, D), D padded. bc: (batch, height, width, 2 * N), B and then C, in float32.
 rates: (N + 1, D), which is A * log2(e) and then the weight of the path from u straight to y.
 """
 
@@ -66,8 +66,8 @@ def _write(X, pixel, live, d, D: tl.constexpr, tile):
 
 
 @triton.jit
-def _scalars(BC, pixel, COUNT: tl.constexpr, PITCH: tl.constexpr):
-    row, values = BC + pixel.to(tl.int64) * PITCH, ()
+def _scalars(BC, pixel, COUNT: tl.constexpr, N: tl.constexpr):
+    row, values = BC + pixel.to(tl.int64) * (2 * N), ()
     for n in tl.static_range(COUNT):
         values = values + (tl.load(row + n),)
     return values
@@ -92,7 +92,7 @@ def _zeros(N: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 @scan_kernel
 def _sum_chunks(
     X, Delta, BC, Rates, Own, Elapsed, slots, chunks, steps, length, line, stride, mirrored,
-    N: tl.constexpr, D: tl.constexpr, PITCH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     ADJOINT: tl.constexpr,
 ):  # fmt: skip
     """The state that each chunk leaves, from X = u; or, from X = dy, the gradient of the state that enters it."""
@@ -103,20 +103,20 @@ def _sum_chunks(
     if ADJOINT:
         BC += N
     pixel, live = base + place, count > 0
-    ahead = _read(X, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, N, PITCH)
+    ahead = _read(X, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, N, N)
     for step in range(steps):
         x, delta, b = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2]
         live = step + 1 < count
         place = _advance(place, live, move, turn, length)
         pixel = base + place
-        ahead = _read(X, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, N, PITCH)
+        ahead = _read(X, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, N, N)
         elapsed += delta
         drive, new = delta * x, ()
         for n in tl.static_range(N):
             if ADJOINT:
-                new = new + (tl.exp2(delta * a[n]) * (h[n] + x * b[n].to(tl.float32)),)
+                new = new + (tl.exp2(delta * a[n]) * (h[n] + x * b[n]),)
             else:
-                new = new + (tl.exp2(delta * a[n]) * h[n] + drive * b[n].to(tl.float32),)
+                new = new + (tl.exp2(delta * a[n]) * h[n] + drive * b[n],)
         h = new
     _write(Elapsed, slot, count > 0, d, D, elapsed)
     for n in tl.static_range(N):
@@ -126,24 +126,24 @@ def _sum_chunks(
 @scan_kernel
 def _replay(
     U, Delta, BC, Rates, Entering, Y, slots, chunks, steps, length, line, stride, mirrored,
-    N: tl.constexpr, D: tl.constexpr, PITCH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     slot, count, place, base, move, turn = _start(slots, chunks, steps, length, line, stride, mirrored, ROWS, False)
     a = _states(Rates, slot * 0, count > 0, d, N + 1, D)
     h = _states(Entering, slot, (count > 0) & (count < length), d, N, D)
     pixel, live = base + place, count > 0
-    ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, 2 * N, PITCH)
+    ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, 2 * N, N)
     for step in range(steps):
         u, delta, bc, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
         live = step + 1 < count
         place = _advance(place, live, move, turn, length)
         pixel = base + place
-        ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, 2 * N, PITCH)
+        ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, 2 * N, N)
         drive, y, new = delta * u, a[N] * u, ()
         for n in tl.static_range(N):
-            state = tl.exp2(delta * a[n]) * h[n] + drive * bc[n].to(tl.float32)
-            y += state * bc[N + n].to(tl.float32)
+            state = tl.exp2(delta * a[n]) * h[n] + drive * bc[n]
+            y += state * bc[N + n]
             new = new + (state,)
         h = new
         _write(Y, here, step < count, d, D, y)
@@ -153,7 +153,7 @@ def _replay(
 def _replay_backward(
     U, Delta, BC, Rates, Entering, Leaving, DY, Gained, DU, DDelta, DBC, DRates,
     slots, chunks, steps, length, line, stride, mirrored,
-    N: tl.constexpr, D: tl.constexpr, PITCH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     SOFTPLUS: tl.constexpr,
 ):  # fmt: skip
     """Every gradient, from one sweep forward over the states h and one back over their gradients g.
@@ -174,7 +174,7 @@ def _replay_backward(
     ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
     for step in range(steps):
         u, delta, dy, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
-        bc = _scalars(BC, here, 2 * N, PITCH)
+        bc = _scalars(BC, here, 2 * N, N)
         live = step + 1 < count
         place = _advance(place, live, move, turn, length)
         pixel = base + place
@@ -184,10 +184,10 @@ def _replay_backward(
         drive, gained, new, new_da = delta * u, tl.full([ROWS, BLOCK], 0.0, tl.float32), (), ()
         dbc = DBC + here.to(tl.int64) * pitch
         for n in tl.static_range(N):
-            state = tl.exp2(delta * a[n]) * h[n] + drive * bc[n].to(tl.float32)
+            state = tl.exp2(delta * a[n]) * h[n] + drive * bc[n]
             seen = dy * state
             tl.store(dbc + N + n, tl.sum(seen, 1)[:, None], step < count)
-            seen *= bc[N + n].to(tl.float32)
+            seen *= bc[N + n]
             gained += a[n] * seen
             new, new_da = new + (state,), new_da + (da[n] + elapsed * seen,)
         h, da = new, new_da
@@ -203,7 +203,7 @@ def _replay_backward(
     ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
     for step in range(steps):
         u, delta, dy, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
-        bc, gained = _scalars(BC, here, 2 * N, PITCH), _read(Gained, here, step < count, d, D)
+        bc, gained = _scalars(BC, here, 2 * N, N), _read(Gained, here, step < count, d, D)
         live = step + 1 < count
         place = _advance(place, live, -move, -turn, length)
         pixel = base + place
@@ -211,11 +211,11 @@ def _replay_backward(
         drive, ddrive, new, new_da = delta * u, tl.full([ROWS, BLOCK], 0.0, tl.float32), (), ()
         dbc = DBC + here.to(tl.int64) * pitch
         for n in tl.static_range(N):
-            dstate = g[n] + dy * bc[N + n].to(tl.float32)
+            dstate = g[n] + dy * bc[N + n]
             lost = dstate * drive
             tl.store(dbc + n, tl.sum(lost, 1)[:, None], step < count)
-            lost *= bc[n].to(tl.float32)
-            ddrive += dstate * bc[n].to(tl.float32)
+            lost *= bc[n]
+            ddrive += dstate * bc[n]
             q -= a[n] * lost
             new, new_da = new + (tl.exp2(delta * a[n]) * dstate,), new_da + (da[n] - elapsed * lost,)
         g, da = new, new_da
@@ -234,7 +234,7 @@ def _replay_backward(
 class Scan:
     """How one scan is cut into chunks and programs. It holds no tensor."""
 
-    def __init__(self, u: Tensor, states: int, direction: Direction, first: int = 0):
+    def __init__(self, u: Tensor, states: int, direction: Direction):
         batch, height, width, channels = u.shape
         length = height * width
         held = LANES * (4 if states <= 8 else 2 if states <= 16 else 1)  # of each state, in one warp's registers
@@ -244,14 +244,13 @@ class Scan:
         steps = min(max(ceil_div(batch * length * blocks, at_once), FEWEST_STEPS), MOST_STEPS)
         chunks = ceil_div(length, steps)
         line, stride = (height, width) if direction.columns else (length, 1)
-        self.first, self.shape = first, (batch, chunks, states, channels)
+        self.shape = (batch, chunks, states, channels)
         self.grid = (ceil_div(batch * chunks, rows), blocks)
         self.sizes = (batch * chunks, chunks, ceil_div(length, chunks), length, line, stride, int(direction.backwards))
         self.constants = {"N": states, "D": channels, "ROWS": rows, "BLOCK": block, "num_warps": 1}
 
-    def _launch(self, kernel, x: Tensor, delta: Tensor, bc: Tensor, *others: Tensor, **flags: bool) -> None:
-        arguments = (x, delta, bc[..., self.first :], *others, *self.sizes)
-        launch(kernel, self.grid, *arguments, PITCH=bc.shape[-1], **self.constants, **flags)
+    def _launch(self, kernel, *tensors: Tensor, **flags: bool) -> None:
+        launch(kernel, self.grid, *tensors, *self.sizes, **self.constants, **flags)
 
     def _carried(self, x: Tensor, delta: Tensor, bc: Tensor, rates: Tensor, adjoint: bool) -> Tensor:
         batch, chunks, _, channels = self.shape

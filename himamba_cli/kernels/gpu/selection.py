@@ -1,6 +1,7 @@
 """The mixer's step before its scan: SiLU, and the projections to delta, B and C.
 
-INNER channels are stored D wide. `Selected` is P wide: the RANK inputs of delta, B, C, and then a 1.
+INNER channels are stored D wide. `Selected` is P wide: B, C, a 1, zeros, and last the inputs of delta.
+Only the backward pass needs it.
 """
 
 # mypy: allow-untyped-defs
@@ -12,7 +13,7 @@ from himamba_cli.kernels.gpu.tiles import load, load_row, multiply, own_rows, si
 
 @pixel_kernel
 def select(
-    Pre, XProj, DtProj, DtBias, U, Selected, Delta, pixels, INNER: tl.constexpr, D: tl.constexpr, RANK: tl.constexpr,
+    Pre, XProj, DtProj, DtBias, U, Delta, BC, Selected, pixels, INNER: tl.constexpr, D: tl.constexpr,
     N: tl.constexpr, P: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows, p = own_rows(ROWS), tl.arange(0, P)
@@ -23,7 +24,9 @@ def select(
         u = (pre * sigmoid(pre)).to(U.dtype.element_ty)
         store(U, rows, pixels, d, D, u)
         selected = multiply(u, tl.trans(load(XProj, p, P, d, D)), selected)
-    store(Selected, rows, pixels, p, P, with_one(selected, RANK + 2 * N))
+    store(BC, rows, pixels, p, 2 * N, selected)
+    if Selected is not None:
+        store(Selected, rows, pixels, p, P, with_one(selected, 2 * N))
     for start in range(0, D, BLOCK):
         d = start + tl.arange(0, BLOCK)
         logit = multiply(selected, tl.trans(load(DtProj, d, D, p, P)), None) + load_row(DtBias, d, INNER)
@@ -32,8 +35,8 @@ def select(
 
 @pixel_kernel
 def select_backward(
-    Pre, XProj, DtProj, DU, DLogit, DBC, DSelected, DPre, pixels, D: tl.constexpr, RANK: tl.constexpr,
-    N: tl.constexpr, P: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    Pre, XProj, DtProj, DU, DLogit, DBC, DSelected, DPre, pixels, D: tl.constexpr, N: tl.constexpr,
+    P: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows, p = own_rows(ROWS), tl.arange(0, P)
     dselected = tl.full([ROWS, P], 0.0, tl.float32)
@@ -41,8 +44,7 @@ def select_backward(
         d = start + tl.arange(0, BLOCK)
         dselected = multiply(load(DLogit, rows, pixels, d, D), load(DtProj, d, D, p, P), dselected)
     for part in tl.static_range(PARTS):
-        column = tl.where((p >= RANK) & (p < RANK + 2 * N), part * 2 * N + p - RANK, PARTS * 2 * N)
-        dselected += load(DBC, rows, pixels, column, PARTS * 2 * N)
+        dselected += load(DBC, rows.to(tl.int64) * PARTS + part, pixels.to(tl.int64) * PARTS, p, 2 * N)
     store(DSelected, rows, pixels, p, P, dselected)
     for start in range(0, D, BLOCK):
         d = start + tl.arange(0, BLOCK)
