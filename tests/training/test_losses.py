@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from himamba_cli.errors import HimambaError
+from himamba_cli.training.adversarial import Discriminator
+from himamba_cli.training.losses import Loss, absolute, spectrum
+from himamba_cli.training.optimiser import Optimiser
+from himamba_cli.training.perceptual import Perceptual
+from himamba_cli.training.recipe import LossSettings, OptimiserSettings
+from himamba_cli.training.task import Prediction
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("size", [(8, 8), (9, 15), (7, 10), (10, 7)])
+def test_the_direct_gradient_is_autograds(size):
+    error = torch.randn(2, 3, *size, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    direct, plain = absolute(error, 0.5, 0.7), 0.5 * error.abs().mean() + 0.7 * spectrum(error).abs().mean()
+    assert torch.allclose(direct, plain)
+    assert torch.allclose(*(torch.autograd.grad(loss, error)[0] for loss in (direct, plain)), atol=1e-8)
+
+
+def test_each_picture_counts_once_whatever_its_scale():
+    outputs = [torch.full((3, 3, 4, 4), 0.1), torch.full((1, 3, 16, 16), 0.5)]
+    prediction = Prediction(outputs, [torch.zeros_like(output) for output in outputs], own_loss=1.0)
+    assert Loss(LossSettings(l1=1, charbonnier=2), CPU)(prediction).item() == pytest.approx(1.6, abs=1e-4)
+
+
+def test_the_perceptual_loss_grows_with_the_damage(resnet):
+    torch.manual_seed(0)
+    loss, target, noise = Perceptual(str(resnet), CPU), torch.rand(1, 3, 33, 40), torch.randn(1, 3, 33, 40)
+    none, slight, heavy = (loss(target + amount * noise, target) for amount in (0, 0.01, 0.1))
+    assert none == 0 < slight < heavy / 3
+
+
+def test_other_weights_are_no_resnet(trivial_weights, tmp_path):
+    for model in (trivial_weights, tmp_path / "absent.safetensors"):
+        with pytest.raises(HimambaError, match="plain ResNet"):
+            Perceptual(str(model), CPU)
+
+
+def test_the_discriminator_learns_to_tell_and_then_asks_for_texture():
+    torch.manual_seed(0)
+    judge, real = Discriminator(2), torch.rand(2, 3, 18, 21)
+    made = (0.5 + 0.1 * (real - 0.5)).requires_grad_()
+    optimiser = Optimiser(judge, OptimiserSettings(adam=0.02))
+    for _ in range(30):
+        gradient = optimiser.gradient(judge.losses(Prediction([made], [real]))[1])
+        optimiser.step(gradient, torch.tensor(1.0), torch.tensor(True))
+    fooling, judging = judge.losses(Prediction([made], [real]))
+    assert judging < 1 < fooling
+    assert judge.losses(Prediction([real], [real]))[0] < fooling / 2
