@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from himamba_cli.kernels.layers import Direction, Fusion, GatedFFN, Mixer
 from himamba_cli.kernels.reference import REFERENCE, Backend
 
-# H, V, RH and RV, for blocks 0, 1, 2, 3, 4, ... of a group
+# H, V, RH and RV, for blocks 0, 1, 2, 3, 4, ... of the network
 DIRECTIONS = (Direction(False, False), Direction(True, False), Direction(False, True), Direction(True, True))
 
 
@@ -40,6 +40,7 @@ class HiMambaConfig:
 
 
 SIZES = {
+    "N": HiMambaConfig(channels=32, depths=(2, 2, 2), ffn_ratio=2.0, expansion=1.0, states=4),  # ours, not the paper's
     "T": HiMambaConfig(channels=48),
     "S": HiMambaConfig(),
     "L": HiMambaConfig(channels=180, depths=(4, 4, 8, 8, 8, 4, 4), ffn_ratio=2.0, channel_attention=True),
@@ -102,12 +103,13 @@ class Block(nn.Module):
 class Group(nn.Module):
     """The direction-alternating group."""
 
-    def __init__(self, config: HiMambaConfig, depth: int):
+    def __init__(self, config: HiMambaConfig, index: int):
         super().__init__()
         self.config = config
         if config.region_ssm:
             self.region_down = nn.Linear(config.channels, config.region_width, bias=False)
-        self.blocks = nn.ModuleList(Block(config, DIRECTIONS[i % config.directions]) for i in range(depth))
+        blocks = range(sum(config.depths[:index]), sum(config.depths[: index + 1]))
+        self.blocks = nn.ModuleList(Block(config, DIRECTIONS[i % config.directions]) for i in blocks)
         self.conv = nn.Conv2d(config.channels, config.channels, 3, padding=1)
 
     def forward(self, x: Tensor, ops: Backend) -> Tensor:
@@ -127,7 +129,7 @@ class HiMamba(nn.Module):
         channels = config.channels
         self.config = config
         self.stem = nn.Conv2d(3, channels, 3, padding=1)
-        self.groups = nn.ModuleList(Group(config, depth) for depth in config.depths)
+        self.groups = nn.ModuleList(Group(config, index) for index in range(len(config.depths)))
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
         self.heads = nn.ModuleDict({f"x{s}": nn.Conv2d(channels, 3 * s * s, 3, padding=1) for s in config.scales})
 

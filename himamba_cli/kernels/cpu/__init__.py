@@ -78,11 +78,11 @@ class CpuBackend(Backend):
 
     def stem(self, image: Tensor, layer: nn.Conv2d) -> Tensor:
         x = _features(image.permute(0, 2, 3, 1) - 0.5, layer.in_channels)
-        operation = Convolution(False, input_gradient=x.requires_grad)
+        operation = Convolution(self.half, exact=True, input_gradient=x.requires_grad)
         return run(operation, x, None, layer.weight.permute(2, 3, 1, 0), _bias(layer))
 
     def head(self, x: Tensor, layer: nn.Conv2d, scale: int) -> Tensor:
         taps = layer.weight.unflatten(0, (-1, scale * scale)).permute(3, 4, 2, 1, 0).flatten(3)
         bias = _bias(layer).view(-1, scale * scale).T.flatten() + 0.5
-        y = run(Convolution(False, scale), _features(x, layer.in_channels), None, taps, bias)
+        y = run(Convolution(self.half, scale, exact=True), _features(x, layer.in_channels), None, taps, bias)
         return y.view(len(y), y.shape[1], y.shape[2] * scale, -1).permute(0, 3, 1, 2)

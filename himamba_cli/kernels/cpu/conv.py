@@ -78,15 +78,16 @@ class Convolution:
     With `split`, each pixel's outputs are dealt to that many lines, which is most of a pixel shuffle.
     """
 
-    def __init__(self, half: bool, split: int = 1, input_gradient: bool = True):
-        self.half, self.split, self.input_gradient = half, split, input_gradient
+    def __init__(self, half: bool, split: int = 1, exact: bool = False, input_gradient: bool = True):
+        """`exact` keeps the forward pass in float32."""
+        self.half, self.split, self.exact, self.input_gradient = half, split, exact, input_gradient
 
     def forward(self, recording: bool, x: Tensor, residual: Tensor | None, taps: Tensor, bias: Tensor) -> Tensor:
         memory, (batch, height, width, _), outputs = Memory(), x.shape, len(bias)
         y = new_tensor(batch, height * self.split, width, outputs // self.split)
         factor = torch.ones(0 if residual is None else outputs)
         w = (
-            *(memory.holding(row, self.half) for row in taps.flatten(1, 2)),
+            *(memory.holding(row, self.half and not self.exact) for row in taps.flatten(1, 2)),
             memory.holding(bias),
             memory.holding(factor),
         )

@@ -19,7 +19,7 @@ from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul
 from himamba_cli.kernels.cpu.memory import Memory, bands, grid, in_parallel, new_tensor
 from himamba_cli.kernels.cpu.rows import Grid, Rows, columns, line_of, part, slot
 from himamba_cli.kernels.cpu.simd import kernel, step
-from himamba_cli.kernels.cpu.steps import SEGMENT, add_scaled, clear, copy, depthwise, multiply
+from himamba_cli.kernels.cpu.steps import SEGMENT, add_scaled, clear, copy, depthwise, multiply, prefetch
 
 
 class Scratch(NamedTuple):
@@ -44,6 +44,7 @@ def _forward(x: Grid, y: Grid, w: Front, out: Rows, f: FrontScratch, s: Scratch,
             widen(x, image, needed, w, f)
         for first in range(0, x.length, SEGMENT):
             count = min(SEGMENT, x.length - first)
+            prefetch(part(line_of(y, image, line), first, count))
             matmul(_gate(line, first, count, w, f, s), out, f.zero, s.result, f.spare)
             add_scaled(
                 s.result,

@@ -18,6 +18,7 @@ from himamba_cli.kernels.cpu.steps import (
     depthwise_taps_backward,
     normalise,
     normalise_backward,
+    prefetch,
 )
 
 
@@ -86,6 +87,7 @@ def widen(x: Grid, image: int, line: int, w: Front, s: FrontScratch) -> None:
         count = min(SEGMENT, x.length - first)
         normal = part(slot(s.normal, line), first, count)
         normalise(part(line_of(x, image, line), first, count), w.norm, normal)
+        prefetch(part(line_of(x, image, line + 1), first, count))
         matmul(normal, w.into, w.into_bias, part(wide, first + 1, count), s.spare)
     clear(part(wide, x.length + 1, 1))
 

@@ -143,4 +143,4 @@ def add_outer_products(a: Rows, b: Rows, out: Rows, spare: Rows, half: bool) -> 
 @kernel
 def round_matrix(matrix: Rows) -> None:
     """To bfloat16, in place."""
-    _pair_rows(matrix, matrix.address)
+    _pair_rows(columns(matrix, 0, matrix.stride), matrix.address)

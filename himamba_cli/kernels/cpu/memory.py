@@ -44,7 +44,8 @@ class Memory:
         self._arrays: dict[int, np.ndarray] = {}
 
     def rows(self, height: int, width: int) -> Rows:
-        stride = -(-width // LANES) * LANES
+        vectors = -(-width // LANES)
+        stride = (vectors + (vectors % 4 == 0)) * LANES  # a stride of 2**n would crowd a column into few cache sets
         block = np.zeros((height + TILE) * stride + 3 * LANES, np.float32)
         address = block.ctypes.data // 4
         gap = -address % LANES

@@ -38,6 +38,7 @@ from himamba_cli.kernels.cpu.steps import (
     multiply,
     normalise,
     normalise_backward,
+    prefetch,
     silu,
     silu_backward,
     soften,
@@ -46,6 +47,7 @@ from himamba_cli.kernels.cpu.steps import (
 from himamba_cli.kernels.layers import Direction
 
 FRONT = len(Front._fields)
+FORGOTTEN = {True: 3.0, False: 12.0}  # halvings after which a state is lost in the noise, with bfloat16 and without
 MATRICES = ("select", "gate", "out")  # those worth bfloat16
 
 
@@ -163,6 +165,7 @@ def _forward(
             if forgotten:
                 add_sums(part(s.delta, 0, pixels), part(summary, count, 1))
                 continue
+            prefetch(part(line_of(y, image, line), first, pixels))
             matmul(_gate(line, first, pixels, w, f, s), w.out, f.zero, s.result, f.spare)
             if spread.size:
                 _add_spread(spread, image, line, first, part(s.result, 0, pixels))
@@ -311,7 +314,7 @@ class FusedMixer:
                 forgotten,
             )
 
-        in_parallel(_forward, [call(tail, 6.0 if self.half else 14.0) for tail in tails])
+        in_parallel(_forward, [call(tail, FORGOTTEN[self.half]) for tail in tails])
         in_parallel(_forward, [call(band, 0.0) for band in shares])
         return result
 

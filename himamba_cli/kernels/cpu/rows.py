@@ -96,3 +96,11 @@ load_one = _reader(types.float32, lambda b, *at: b.load(pointer(b, *at, to=F32))
 store = _writer(VECTOR, lambda b, x, row, column, value: b.store(value, pointer(b, x, row, column), align=4))
 store_edge = _writer(VECTOR, _store_edge)
 store_one = _writer(types.float32, lambda b, x, row, column, value: b.store(value, pointer(b, x, row, column, F32)))
+
+
+def _touch(builder: ir.IRBuilder, *at: ir.Value) -> ir.Value:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, *at), I32(0), I32(2), I32(1))
+    return F32(0)
+
+
+touch = _reader(types.float32, _touch)  # asks for a cache line ahead of its use; any address is safe

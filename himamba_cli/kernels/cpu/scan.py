@@ -125,7 +125,10 @@ def _backward(
 
 
 class Scan:
-    """Along (batch, 1, length, ...). Threads share out the batch or, going forward through few sequences, the channels."""
+    """Along (batch, 1, length, ...).
+
+    Threads share out the batch or, going forward through one sequence, the channels.
+    """
 
     def forward(self, recording: bool, u: Tensor, delta: Tensor, bc: Tensor, rates: Tensor) -> Tensor:
         memory, y, calls = Memory(), new_tensor(*u.shape), []

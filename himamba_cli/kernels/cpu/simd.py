@@ -39,8 +39,11 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 def step(function: Callable[..., Any]) -> Any:
-    """Compiled as part of the kernels that call it."""
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    """Compiled as part of the kernels that call it: once, and not again for each constant argument."""
+    compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda args, keywords: template([types.unliteral(arg) for arg in args], keywords)
+    return compiled
 
 
 class VectorType(types.Type):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from himamba_cli.kernels.cpu.rows import Rows, load, load_edge, slot, store, store_edge
+from himamba_cli.kernels.cpu.rows import Rows, load, load_edge, slot, store, store_edge, touch
 from himamba_cli.kernels.cpu.simd import LANES, Vector, sigmoid, softplus, splat, step, total
 
 SEGMENT = 48  # pixels that go through all of a kernel's steps together, so that they stay in cache
@@ -21,6 +21,13 @@ def clear(x: Rows) -> None:
     for i in range(x.height):
         for c in range(0, x.width, LANES):
             store_edge(x, i, c, splat(0))
+
+
+@step
+def prefetch(x: Rows) -> None:
+    for i in range(x.height):
+        for c in range(0, x.width, 16):
+            touch(x, i, c)
 
 
 @step
