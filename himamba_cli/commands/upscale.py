@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,7 +25,7 @@ from himamba_cli.pictures.settings import DEFAULT_SCALE, MAX_GIGAPIXELS, Setting
 if TYPE_CHECKING:
     from himamba_cli.engine import Engine
     from himamba_cli.pictures.plan import Job, Plan
-    from himamba_cli.pictures.upscaling import Failure, Finished
+    from himamba_cli.pictures.writer import Finished, Outcome
 
 STREAM = "-"
 FILES = "The output file"
@@ -108,8 +109,8 @@ def upscale(
 
         return Engine(model, device=device, backend=backend, tile=tile, ensemble=ensemble)
 
-    with TemporaryDirectory(prefix="himamba-") as spool:
-        plan = make_plan(list(map(source_of, inputs)), spool if piped else output, settings, fingerprint, recursive)
+    with TemporaryDirectory(prefix="himamba-") if piped else nullcontext(output) as destination:
+        plan = make_plan(list(map(source_of, inputs)), destination, settings, fingerprint, recursive)
         if not (plan.jobs or plan.done or plan.failures or plan.own_outputs):
             advice = "" if recursive or not any(Path(name).is_dir() for name in inputs) else "; -r goes into folders"
             raise HimambaError(f"{inputs[0]}{' and the rest' * (len(inputs) > 1)}: no pictures found{advice}")
@@ -156,7 +157,7 @@ class Session:
         self.sum_up(time.perf_counter() - started)
         return not self.failed
 
-    def report(self, outcome: "Finished | Failure") -> None:
+    def report(self, outcome: "Outcome") -> None:
         with self.lock:
             if isinstance(outcome, Exception):
                 self.failed += 1

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyvips
@@ -11,14 +10,12 @@ from torch import Tensor
 
 from himamba_cli.engine import Engine
 from himamba_cli.pictures import pixels
+from himamba_cli.pictures.loading import Loaded
 from himamba_cli.pictures.plan import Job
-
-if TYPE_CHECKING:
-    from himamba_cli.pictures.upscaling import Loaded
 
 
 def enlarge(
-    engine: Engine, group: list["Loaded"], wrap: bool, progress: Callable[[Job, int], object]
+    engine: Engine, group: list[Loaded], wrap: bool, progress: Callable[[Job, int], object]
 ) -> Iterator[Iterable[np.ndarray]]:
     """For each picture, the strips of its output. Several are small stills, and go through the model together."""
     if len(group) == 1:
@@ -35,7 +32,7 @@ def enlarge(
         yield [to_samples(results.pop(index), loaded.pages[0].depth)]
 
 
-def strips_of(engine: Engine, loaded: "Loaded", wrap: bool, progress: Callable[[int], object]) -> Iterator[np.ndarray]:
+def strips_of(engine: Engine, loaded: Loaded, wrap: bool, progress: Callable[[int], object]) -> Iterator[np.ndarray]:
     for index, page in enumerate(loaded.pages):
         frames, precise = loaded.frames(index), page.depth > 8
         if page.delays and not (wrap or precise):

@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from himamba_cli.pictures.formats import BY_SUFFIX, Format, format_named
 from himamba_cli.pictures.picture import Source
 from himamba_cli.pictures.reading import open_picture
 from himamba_cli.pictures.settings import Settings
-from himamba_cli.pictures.stamp import Stamp, make_stamp, read_stamp
+from himamba_cli.pictures.stamp import Stamp, digest_of, make_stamp, read_stamp
 
 STANDARD_INPUT = "standard input"
 
@@ -114,19 +115,22 @@ def gather(inputs: Sequence[Source], output: Path | None, recursive: bool, plan:
 
 
 def without_own_outputs(found: list[Input], plan: Plan) -> Iterator[Input]:
-    """An earlier output is upscaled again only if it is named, and not beside its input, as a shell's * names it."""
+    """An earlier output is upscaled again only if it is named, and without its input, which a shell's * would name."""
     paths = [item.source for item in found if isinstance(item.source, Path)]
-    stamps = {path: read_stamp(path) for path in paths}
-    asked_for = {item.source for item in found if item.named and stamps.get(item.source)}  # type: ignore[arg-type]
-    if asked_for and len(paths) > 1:
-        digests = {make_stamp(path, None).input for path in paths if path.is_file() and os.access(path, os.R_OK)}
-        stems = {path.with_suffix("") for path in paths}
-        for path in paths:
-            original = path.with_name(path.stem.rpartition("_")[0] or path.name)
-            if (stamp := stamps[path]) and (stamp.input in digests or original in stems):
-                asked_for.discard(path)
+    stems = {path.with_suffix("") for path in paths}
+    digests = cache(lambda: {digest_of(path) for path in paths if path.is_file() and os.access(path, os.R_OK)})
+
+    def comes_with_its_input(path: Path, stamp: Stamp) -> bool:
+        """An input that was edited since has another digest, but the same name."""
+        return path.parent / path.stem.rpartition("_")[0] in stems or stamp.input in digests()
+
     for item in found:
-        if isinstance(item.source, Path) and stamps[item.source] and item.source not in asked_for:
+        path = item.source
+        if (
+            isinstance(path, Path)
+            and (stamp := read_stamp(path))
+            and (not item.named or comes_with_its_input(path, stamp))
+        ):
             plan.own_outputs += 1
         else:
             yield item
@@ -143,8 +147,8 @@ def make_job(item: Input, file: Path | None, settings: Settings, fingerprint: st
     stamp = make_stamp(source, [fingerprint, format.name, shapes, quality, settings.wrap, settings.strip])
     suffix = path.suffix if path.suffix.lower() in format.suffixes else format.suffixes[0]
     output = file or item.folder / f"{path.stem}_{settings.label_for(pages[0].size)}{suffix}"
-    totals = (sum(page.pixels for page in some) for some in (picture.pages, pages))
-    return Job(source, output, format, stamp, next(totals), next(totals), len(pages) == 1 and not pages[0].delays)
+    before, after = (sum(page.pixels for page in some) for some in (picture.pages, pages))
+    return Job(source, output, format, stamp, before, after, len(pages) == 1 and not pages[0].delays)
 
 
 def name_outputs(jobs: list[Job], protected: set) -> None:

@@ -16,8 +16,19 @@ from himamba_cli.pictures.formats import CAMERA_RAW, FORMATS, HEAD_BYTES, Format
 from himamba_cli.pictures.picture import Data, Picture, Source, Unsupported, name_of
 
 # What parsers and decoders raise on a damaged file. Pillow's word for it is SyntaxError.
-DAMAGE = (pyvips.Error, struct.error, OSError, EOFError, SyntaxError, ValueError, LookupError, RuntimeError)
-DAMAGE += (StopIteration, ArithmeticError)
+DAMAGE = (
+    pyvips.Error,
+    struct.error,
+    OSError,
+    EOFError,
+    SyntaxError,
+    ValueError,
+    LookupError,
+    RuntimeError,
+    StopIteration,
+    ArithmeticError,
+    TypeError,
+)
 
 
 def read_rgb(source: Path | str | bytes) -> np.ndarray:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,12 +24,12 @@ class Stamp(NamedTuple):
 
 
 def make_stamp(source: Source, settings: object) -> Stamp:
-    if isinstance(source, bytes):
-        digest = hashlib.sha256(source)
-    else:
-        with source.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-    return Stamp(digest.hexdigest()[:24], hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16])
+    return Stamp(digest_of(source), hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16])
+
+
+def digest_of(source: Source) -> str:
+    with BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
 def read_stamp(path: Path) -> Stamp | None:

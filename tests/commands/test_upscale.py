@@ -59,8 +59,11 @@ def test_names_sizes_and_the_closing_line(upscale, photo, files, arguments, name
         ["--quality", "101"],
         ["--format", "doc"],
         ["--depth", "7"],
-    ]
-    + [["-o", "b.doc"], ["-o", "b.png", "--format", "jpg"], ["a.png", "-o", "b.png"], ["-o", "-", "--compare"]],
+        ["-o", "b.doc"],
+        ["-o", "b.png", "--format", "jpg"],
+        ["a.png", "-o", "b.png"],
+        ["-o", "-", "--compare"],
+    ],
     ids=" ".join,
 )
 def test_wrong_usage(upscale, photo, files, arguments):

@@ -174,7 +174,7 @@ def test_exif_as_gimp_stores_it_in_png(convert, tmp_path):
     text = zlib.compress(f"\nexif\n{len(block):8}\n{block.hex(chr(10), -36)}\n".encode())
     (tmp_path / "a.png").write_bytes(png_bytes(smooth(), (b"zTXt", b"Raw profile type exif\0\0" + text)))
     image = Image.open(convert(tmp_path / "a.png"))
-    assert (image.size, image.getexif()[271], image.getexif()[274], image.text) == ((48, 64), "Maker", 1, {})
+    assert (image.size, image.getexif()[271], 274 in image.getexif(), image.text) == ((48, 64), "Maker", False, {})
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".webp", ".tif", ".bmp", ".tga", ".gif"])

@@ -11,7 +11,7 @@ from PIL.AvifImagePlugin import AvifImageFile
 
 from himamba_cli.pictures import pixels
 from himamba_cli.pictures.codecs import boxes
-from himamba_cli.pictures.codecs.pillow import pixels_of
+from himamba_cli.pictures.codecs.pillow import as_file, pixels_of
 from himamba_cli.pictures.formats import AVIF
 from himamba_cli.pictures.metadata import Metadata, exif
 from himamba_cli.pictures.metadata.colour import Colour
@@ -27,7 +27,7 @@ SPEED = 8
 
 def read(source: Source, data: Data) -> Picture:
     boxes.check_whole(data)
-    image = AvifImageFile(BytesIO(data[:]))
+    image = AvifImageFile(as_file(data))
     flags = [data[place][2] for place in boxes.find(data, f"{PROPERTIES}/av1C")] or [0]
     depth = 12 if flags[0] & TWELVE_BITS else 10 if flags[0] & HIGH_DEPTH else 8
     colours = [data[place] for place in boxes.find(data, f"{PROPERTIES}/colr")]

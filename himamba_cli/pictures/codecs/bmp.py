@@ -1,14 +1,13 @@
 """BMP."""
 
 import struct
-from io import BytesIO
 from typing import BinaryIO
 
 import numpy as np
 from PIL.BmpImagePlugin import BmpImageFile
 
 from himamba_cli.pictures import pixels
-from himamba_cli.pictures.codecs.pillow import blue_first, pixels_of
+from himamba_cli.pictures.codecs.pillow import as_file, blue_first, pixels_of
 from himamba_cli.pictures.codecs.png import METRE, whole_dpi
 from himamba_cli.pictures.formats import BMP
 from himamba_cli.pictures.metadata import Metadata
@@ -23,7 +22,7 @@ GREYS = bytes(channel for level in range(256) for channel in (level, level, leve
 
 
 def read(source: Source, data: Data) -> Picture:
-    image = BmpImageFile(BytesIO(data[:]))
+    image = BmpImageFile(as_file(data))
     metadata = Metadata()
     if min(dpi := image.info.get("dpi", (0, 0))) > 0:
         metadata.dpi = (whole_dpi(round(dpi[0] * METRE)), whole_dpi(round(dpi[1] * METRE)))

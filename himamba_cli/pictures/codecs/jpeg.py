@@ -24,9 +24,14 @@ JFIF, ICC, PHOTOSHOP, MULTI_PICTURE = b"JFIF\0", b"ICC_PROFILE\0", b"Photoshop 3
 XMP, XMP_EXTENSION = b"http://ns.adobe.com/xap/1.0/\0", b"http://ns.adobe.com/xmp/extension/\0"
 ISO_GAIN_MAP = b"urn:iso:std:iso:ts:21496"
 PART = 65_400  # of a block that is split over segments
+DEFAULT_DPI = (72, 96)  # where JFIF and EXIF disagree, the one that somebody set is right
 MP_ENTRIES, MP_PREVIEW = 0xB002, 1
-# Samsung appends its own, and lists them in the last bytes.
-TRAILERS = {b"MotionPhoto_Data": attachments.MOTION_CLIP, b"DualShot_DepthMap": attachments.DEPTH_MAP}
+# Some phones append these after the picture with no tag to say so.
+TRAILERS = {
+    b"ftypmp42": attachments.MOTION_CLIP,
+    b"ftypisom": attachments.MOTION_CLIP,
+    b"DepthMap": attachments.DEPTH_MAP,
+}
 
 
 def segments(data: Data, at: int = 0) -> Iterator[tuple[int, slice]]:
@@ -65,7 +70,7 @@ def read(source: Source, data: Data) -> Picture:
         metadata.xmp = xmp.joined(metadata.xmp, extension)
     for part in parts(APP0, JFIF)[:1]:
         unit, across, down = struct.unpack_from(">BHH", part.ljust(7, b"\0"), 2)
-        if unit in (1, 2) and across and down and not metadata.exif.dpi:
+        if unit in (1, 2) and across and down and (across not in DEFAULT_DPI or not metadata.exif.dpi):
             metadata.dpi = (across * exif.INCHES[unit + 1], down * exif.INCHES[unit + 1])
     for marker, part, start in found:
         if marker == APP2 and part.startswith(MULTI_PICTURE):
@@ -73,9 +78,9 @@ def read(source: Source, data: Data) -> Picture:
         elif marker == APP2 and part.startswith(ISO_GAIN_MAP):
             metadata.dropped.add(attachments.GAIN_MAP)
         elif marker == APP11 and b"c2pa" in part[:64]:
-            metadata.dropped.add("content credentials")
-    if data[-4:] == b"SEFT":
-        metadata.dropped |= {name for label, name in TRAILERS.items() if data.find(label) > 0}
+            metadata.dropped.add(attachments.CREDENTIALS)
+    if data[-2:] != END:
+        metadata.dropped |= {name for label, name in TRAILERS.items() if data.find(label, found[-1][2]) > 0}
     page = Page((height, width), 8, metadata, metadata.exif.orientation)
     return Picture(JPEG, [page], lambda _: pixels.load("jpeg", source, unlimited=True), lossless=False)
 

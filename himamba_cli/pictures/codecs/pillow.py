@@ -1,7 +1,16 @@
 """Pixels from Pillow, for the formats that the libvips wheel lacks."""
 
+from io import BytesIO
+from typing import IO, cast
+
 import numpy as np
 from PIL import Image
+
+from himamba_cli.pictures.picture import Data
+
+
+def as_file(data: Data) -> IO[bytes]:
+    return BytesIO(data) if isinstance(data, bytes) else cast(IO[bytes], data)
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:

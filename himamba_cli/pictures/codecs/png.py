@@ -1,6 +1,7 @@
 """PNG and APNG. Bands of rows are deflated on all cores and joined into one stream."""
 
 import struct
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -8,19 +9,19 @@ from itertools import count
 from typing import BinaryIO
 
 import numpy as np
-from isal import isal_zlib as zlib
+from isal import isal_zlib
 
 from himamba_cli.pictures import pixels
 from himamba_cli.pictures.formats import PNG
-from himamba_cli.pictures.metadata import Metadata, photoshop
-from himamba_cli.pictures.metadata.colour import SRGB, Colour
+from himamba_cli.pictures.metadata import Metadata, attachments, photoshop
+from himamba_cli.pictures.metadata.colour import Colour
 from himamba_cli.pictures.metadata.exif import Exif
 from himamba_cli.pictures.output import Output, Rows, changes, in_parallel
 from himamba_cli.pictures.picture import Data, Page, Picture, Source
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
-COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"mDCV", b"cLLI")
+COLOUR_CHUNKS = (b"gAMA", b"cHRM", b"sRGB", b"cICP", b"mDCV", b"cLLI")
 FRAME_CONTROL = struct.Struct(">5I2H2B")  # sequence, width, height, left, top, delay's fraction, disposal, blending
 XMP_KEY = "XML:com.adobe.xmp"
 RAW_PROFILE = "Raw profile type "  # how GIMP and ImageMagick store other formats' metadata, in hexadecimal
@@ -39,7 +40,7 @@ def chunks(data: Data) -> Iterator[tuple[bytes, slice]]:
 
 
 def chunk(kind: bytes, content: bytes) -> bytes:
-    return b"".join((len(content).to_bytes(4), kind, content, zlib.crc32(content, zlib.crc32(kind)).to_bytes(4)))
+    return b"".join((len(content).to_bytes(4), kind, content, isal_zlib.crc32(content, zlib.crc32(kind)).to_bytes(4)))
 
 
 def read(source: Source, data: Data) -> Picture:
@@ -67,6 +68,8 @@ def read(source: Source, data: Data) -> Picture:
     across, down, in_metres = struct.unpack(">IIB", found.get(b"pHYs", bytes(9)))
     if in_metres and across and down:
         metadata.dpi = (whole_dpi(across), whole_dpi(down))
+    if b"caBX" in found:
+        metadata.dropped.add(attachments.CREDENTIALS)
     page = Page((height, width), max(depth, 8), metadata, metadata.exif.orientation)
     if b"acTL" not in found or not delays:
         return Picture(PNG, [page], lambda _: pixels.load("png", source, unlimited=True))
@@ -152,7 +155,7 @@ def write(file: BinaryIO, output: Output) -> None:
         sequence = count()
         for index, (top, left, box) in enumerate(changes(rows, page), start=page.poster):
             seconds = Fraction(page.delays[index - page.poster]) / 1000
-            delay = seconds.limit_denominator(max(1, int(65535 / max(seconds, 1)))).as_integer_ratio()
+            delay = seconds.limit_denominator(max(1, 65535 // (int(seconds) + 1))).as_integer_ratio()
             control = FRAME_CONTROL.pack(next(sequence), box.shape[1], len(box), left, top, *delay, 0, 0)
             file.write(chunk(b"fcTL", control))
             for part in deflated(Rows([box]).bands(len(box))):
@@ -162,11 +165,10 @@ def write(file: BinaryIO, output: Output) -> None:
 
 def metadata_chunks(metadata: Metadata, grey: bool) -> Iterator[bytes]:
     colour = metadata.colour
-    if not colour.png.keys() & {b"gAMA", b"sRGB"} or colour.icc:
-        profile = colour.profile(grey)
-        yield chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(profile)) if profile else b""
-    if colour.cicp not in (None, SRGB) and (colour.hdr or colour.png):
-        yield chunk(b"cICP", bytes([*(colour.cicp or SRGB), 0, 1]))
+    if (colour.icc or not colour.png) and (profile := colour.profile(grey)):
+        yield chunk(b"iCCP", b"ICC profile\0\0" + zlib.compress(profile))
+    if colour.cicp and colour.hdr and not colour.png:
+        yield chunk(b"cICP", bytes([*colour.cicp, 0, 1]))
     yield from (chunk(kind, content) for kind, content in colour.png.items())
     if metadata.dpi:
         yield chunk(b"pHYs", struct.pack(">IIB", *(min(round(dpi * METRE), 2**31 - 1) for dpi in metadata.dpi), 1))
@@ -202,11 +204,11 @@ def deflated(bands: Iterable[np.ndarray]) -> Iterator[bytes]:
         filtered[:, 0] = UP
         np.subtract(band[:1], above, out=filtered[:1, 1:])
         np.subtract(band[1:], band[:-1], out=filtered[1:, 1:])
-        deflater = zlib.compressobj(LEVEL, wbits=-15)
-        return deflater.compress(filtered.data) + deflater.flush(zlib.Z_SYNC_FLUSH), filtered
+        deflater = isal_zlib.compressobj(LEVEL, wbits=-15)
+        return deflater.compress(filtered.data) + deflater.flush(isal_zlib.Z_SYNC_FLUSH), filtered
 
     start, checksum = b"\x78\x5e", 1
     for part, filtered in in_parallel(deflate, with_row_above()):
         yield start + part
-        start, checksum = b"", zlib.adler32(filtered.data, checksum)
+        start, checksum = b"", isal_zlib.adler32(filtered.data, checksum)
     yield b"\x03\x00" + checksum.to_bytes(4)  # an empty last block

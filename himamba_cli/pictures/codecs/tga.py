@@ -1,14 +1,13 @@
 """TGA."""
 
 import struct
-from io import BytesIO
 from typing import BinaryIO
 
 import pyvips
 from PIL.TgaImagePlugin import TgaImageFile
 
 from himamba_cli.pictures import pixels
-from himamba_cli.pictures.codecs.pillow import blue_first, pixels_of
+from himamba_cli.pictures.codecs.pillow import as_file, blue_first, pixels_of
 from himamba_cli.pictures.formats import TGA
 from himamba_cli.pictures.output import Output
 from himamba_cli.pictures.picture import Data, Page, Picture, Source
@@ -18,7 +17,7 @@ FOOTER = bytes(8) + b"TRUEVISION-XFILE.\0"
 
 
 def read(source: Source, data: Data) -> Picture:
-    image = TgaImageFile(BytesIO(data[:]))
+    image = TgaImageFile(as_file(data))
     declares_alpha = data[17] & ALPHA_BITS
 
     def decode(_: int) -> pyvips.Image:

@@ -71,7 +71,7 @@ def write(file: BinaryIO, output: Output) -> None:
         differences = band.copy()
         if band.dtype != np.float32:
             differences[:, 1:] -= band[:, :-1]
-        return zlib.compress(differences.astype(band.dtype.newbyteorder(layout.order), copy=False).data, 2)
+        return zlib.compress(differences.astype(layout.order + band.dtype.char, copy=False).data, 2)
 
     for page in output.pages:
         directory = directory_for(page, rows.channels, rows.band_height())

@@ -4,6 +4,7 @@ GAIN_MAP = "HDR gain map"
 DEPTH_MAP = "depth map"
 MOTION_CLIP = "motion clip"
 OTHER = "attached pictures"
+CREDENTIALS = "content credentials"  # a signature over the old file
 
 HINTS = {"gainmap": GAIN_MAP, "21496": GAIN_MAP, "depth": DEPTH_MAP, "disparity": DEPTH_MAP, "auxid:2": DEPTH_MAP}
 HINTS |= {"motionphoto": MOTION_CLIP, "microvideo": MOTION_CLIP}

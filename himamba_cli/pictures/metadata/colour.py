@@ -26,7 +26,7 @@ BRADFORD = np.array([[0.8951, 0.2664, -0.1614], [-0.7502, 1.7135, 0.0367], [0.03
 class Colour:
     icc: bytes = b""
     cicp: tuple[int, int] | None = None  # primaries, transfer
-    png: dict[bytes, bytes] = field(default_factory=dict)  # the chunks on colour, but for the two above
+    png: dict[bytes, bytes] = field(default_factory=dict)  # the chunks on colour, but for the profile
     heif: dict[str, object] = field(default_factory=dict)  # light levels, by pillow-heif's names
 
     @property

@@ -54,11 +54,9 @@ class Exif:
     def resized(
         self, dpi: tuple[float, float] | None, down: float, across: float, orientation: int, dropped: set[str]
     ) -> "Exif":
-        root = self.root.without(STORAGE)
-        if (root.tags.keys() | root.children.keys()) <= {ORIENTATION, X_RESOLUTION, Y_RESOLUTION, RESOLUTION_UNIT}:
+        root = self.root.without(STORAGE | {ORIENTATION})
+        if (root.tags.keys() | root.children.keys()) <= {X_RESOLUTION, Y_RESOLUTION, RESOLUTION_UNIT}:
             return Exif()
-        if ORIENTATION in root.tags:
-            root.tags[ORIENTATION] = Tag(SHORT, (1,))
         if dpi:
             root.tags |= resolution_tags(dpi)
         if EXIF in root.children:
