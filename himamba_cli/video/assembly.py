@@ -1,7 +1,6 @@
 """Putting the film together: the new video, and everything else from the input."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import cast
@@ -87,6 +86,12 @@ def assemble(plan: Plan, segments: Sequence[Segment], path: Path) -> None:
                 elif way := plan.ways.get(old.index):
                     new, convert = streams.add_stream(output, old, way, source.survey.first_packets.get(old.index, []))
                     muxing.label(new, old, strip=strip, unchanged=whole and way == streams.COPY)
+                    if streams.codec_name(old) == "dvd_subtitle" and b"size:" not in (
+                        old.codec_context.extradata or b""
+                    ):
+                        # Or players would place them as if they had been drawn for the larger picture.
+                        canvas = b"size: %dx%d\n" % source.size[::-1]
+                        new.codec_context.extradata = canvas + (old.codec_context.extradata or b"")
                     carried[old.index] = Track(new), convert
             output.start_encoding()
             _interleave(plan, container, part, segments, video, carried)
@@ -148,8 +153,11 @@ def _trim_padding(packet: av.Packet) -> None:
 
 
 def _readable(packets: Packets, salvage: bool) -> Iterator[av.Packet]:
-    with suppress(av.InvalidDataError if salvage else ()):
+    try:
         yield from packets
+    except av.InvalidDataError:
+        if not salvage:
+            raise
 
 
 def _add_video(output: OutputContainer, plan: Plan) -> Stream:

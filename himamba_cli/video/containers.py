@@ -9,7 +9,6 @@ from pathlib import Path
 
 import av
 from av.container import InputContainer
-from av.format import Flags
 
 from himamba_cli.errors import HimambaError
 
@@ -73,13 +72,13 @@ def logged(level: int) -> Iterator[list[tuple[int, str, str]]]:
 def outline(container: InputContainer) -> dict[int, str]:
     """FFmpeg's lines on each stream and its side data. PyAV has no property for chroma siting or cropping."""
     with logged(av.logging.VERBOSE):
-        text = re.sub(r"(?m)^    Metadata:\n(?:      .*\n)*", "", container.dumps_format())
+        text = re.sub(r"(?m)^    Metadata:\n(?:      .*\n)*", "", container.dumps_format())  # type: ignore[attr-defined]
     return {int(block[1]): block[0] for block in re.finditer(r"^  Stream #0:(\d+).*\n(?:    .*\n)*", text, re.M)}
 
 
 def is_broadcast(container: InputContainer) -> bool:
     """Transport and program streams start anywhere, on any clock, and state no length."""
-    return bool(container.format.flags & Flags.ts_discont.value) and container.format.name != "ogg"
+    return container.format.name in ("mpegts", "mpeg", "wtv")
 
 
 def clock(time: Fraction | float) -> str:
@@ -129,7 +128,7 @@ class Packets:
 def duplicate(packet: av.Packet) -> av.Packet:
     """It belongs to no stream, and is not marked to be discarded."""
     new = av.Packet(packet.size)
-    new.update(packet)
+    new.update(bytes(packet))
     for name in ("time_base", "pts", "dts", "duration", "is_keyframe"):
         setattr(new, name, getattr(packet, name))
     for side_data in packet.iter_sidedata():

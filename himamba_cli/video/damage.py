@@ -1,5 +1,6 @@
 """Telling a damaged or cut-off file from its packets. Demuxers read what is there and end without an error."""
 
+import re
 import struct
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from av.container import InputContainer
 
 from himamba_cli.video.containers import INDEXED, clock, file_start, is_broadcast, seconds
 
+EDGE = 128 * 1024  # bytes at either end of a file that tell whether it is whole
+PROGRAM_PACKET = re.compile(b"\0\0\1[\xbb-\xff](..)", re.DOTALL)
 TRANSPORT_PACKETS = (188, 192, 204)  # bytes
 ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 
@@ -48,8 +51,8 @@ class Damage:
     def _is_cut_off(self, path: Path, complaints: list[str]) -> bool:
         container, size = self.container, path.stat().st_size
         with path.open("rb") as file:
-            head = file.read(64 * 1024)
-            file.seek(max(size - TRANSPORT_PACKETS[0], 0))
+            head = file.read(EDGE)
+            file.seek(max(size - EDGE, 0))
             tail = file.read()
         match container.format.name.split(",")[0]:
             case "mov":
@@ -58,7 +61,11 @@ class Damage:
             case "matroska":
                 return any("ended prematurely" in complaint for complaint in complaints)
             case "mpegts":
-                return all(size % length for length in TRANSPORT_PACKETS) and not tail.startswith(b"G")
+                return all(size % length for length in TRANSPORT_PACKETS) and tail[-188:-187] != b"G"
+            case "mpeg":
+                return _ends_inside_a_packet(tail)
+            case "ogg":
+                return not tail[tail.rfind(b"OggS\0") + 5] & 4  # the flag of a last page
             case "avi":
                 # Past a gigabyte, the first chunk's size covers only part of the file.
                 stated = max(stream.frames * (stream.time_base or 0) for stream in container.streams.video)
@@ -74,6 +81,14 @@ class Damage:
             case "mxf":
                 return self.reached < (container.duration or 0) / av.time_base - 0.5
         return False
+
+
+def _ends_inside_a_packet(tail: bytes) -> bool:
+    """Of a program stream: from its last pack header on, each packet states its length."""
+    end = max(tail.rfind(b"\0\0\1\xba"), 0)
+    while header := PROGRAM_PACKET.search(tail, end):
+        end = header.end() + int.from_bytes(header[1])
+    return end > len(tail)
 
 
 def _is_near(time: float, others: Sequence[float | Fraction]) -> bool:

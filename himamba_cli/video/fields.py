@@ -24,7 +24,7 @@ class Frame:
 
 def without_pulldown(frames: Iterable[Frame], tick: Fraction) -> Iterator[Frame]:
     """Film flagged to last three fields, then two, is progressive, and each frame gets two and a half."""
-    field = NTSC_FIELD / tick
+    field = float(NTSC_FIELD / tick)
 
     def fields(frame: Frame | None) -> int:
         count = (frame.end - frame.start) / field if frame else 0

@@ -23,6 +23,7 @@ from himamba_cli.files import written_whole
 from himamba_cli.video import pixels, reading
 from himamba_cli.video.encoding import Encoding
 from himamba_cli.video.fields import Frame
+from himamba_cli.video.headroom import take_excess, with_excess
 from himamba_cli.video.job import BEGINNING, Job, Span
 from himamba_cli.video.planning import Plan
 from himamba_cli.video.segments import SegmentWriter
@@ -147,6 +148,7 @@ def _with_context(reader: Reader, cut: Cut) -> Iterator[Frame]:
 
 def _upscaled(plan: Plan, engine: Engine, reader: Reader, spans: deque[Span]) -> Iterator[Upscaled | Cut]:
     """Each segment's frames, followed by its cut."""
+    last, planes = None, []
     while True:
         try:
             start, end = spans.popleft()
@@ -157,7 +159,9 @@ def _upscaled(plan: Plan, engine: Engine, reader: Reader, spans: deque[Span]) ->
             for size, run in groupby(_with_context(reader, cut), plan.source.size_of):
                 for frame, image in _enlarged(plan, engine, run, size):
                     if cut.start <= frame.start < cut.end:
-                        yield Upscaled(frame, pixels.to_planes(image, plan.encoding.coding))
+                        if image is not last:  # the engine repeats its answer to a repeated frame
+                            last, planes = image, pixels.to_planes(image, plan.encoding.coding)
+                        yield Upscaled(frame, planes)
             yield cut
             start = cut.end
 
@@ -165,12 +169,13 @@ def _upscaled(plan: Plan, engine: Engine, reader: Reader, spans: deque[Span]) ->
 def _enlarged(plan: Plan, engine: Engine, frames: Iterator[Frame], size: Size) -> Iterator[tuple[Frame, Tensor]]:
     """Frames of one size. Where a film changes its shape midway, they get black bars."""
     source, (height, width) = plan.source, plan.encoding.size
-    waiting: deque[Frame] = deque()
+    waiting: deque[tuple[Frame, Tensor | None]] = deque()
 
     def images() -> Iterator[Tensor]:
         for frame in frames:
-            waiting.append(frame)
-            yield reading.image_of(frame, source, engine.device)
+            image = reading.image_of(frame, source, engine.device)
+            waiting.append((frame, take_excess(image)))
+            yield image
 
     wider = source.aspect_of(size) / source.aspect_of(source.size)
     wider = 1 if abs(wider - 1) < 0.03 else wider
@@ -178,7 +183,9 @@ def _enlarged(plan: Plan, engine: Engine, frames: Iterator[Frame], size: Size) -
     top, left = (height - inner[0]) // 2, (width - inner[1]) // 2
     bars = left, width - inner[1] - left, top, height - inner[0] - top
     for image in engine.frames(images(), inner, precise=source.coding.layout.depth > 8):
-        yield waiting.popleft(), pad(image, bars) if any(bars) else image
+        frame, excess = waiting.popleft()
+        image = image if excess is None else with_excess(image, excess)
+        yield frame, pad(image, bars) if any(bars) else image
 
 
 def encode_segments(plan: Plan, job: Job, items: Iterator[Upscaled | Cut]) -> None:
@@ -202,12 +209,12 @@ def _encode_segment(encoding: Encoding, job: Job, items: Iterator[Upscaled | Cut
                     writer.write(encoder.encode(None) if spans else [])
                     writer.finish(item.start, item.end, spans, item.seconds)
                     return
-                writer.write(encoder.encode(_picture(encoding, item, len(spans))))
+                writer.write(encoder.encode(picture_of(encoding, item, len(spans))))
                 spans.append((item.frame.start, item.frame.end))
         raise Abandoned
 
 
-def _picture(encoding: Encoding, item: Upscaled, number: int) -> av.VideoFrame:
+def picture_of(encoding: Encoding, item: Upscaled, number: int) -> av.VideoFrame:
     (height, width), format = encoding.size, encoding.coding.layout.name
     if item.frame.has_captions:
         # Only reformatting makes a frame with another's side data. Its pixels are overwritten.

@@ -53,7 +53,7 @@ class Layout:
         components = format.components
         alpha = format.has_palette or any(component.is_alpha for component in components)
         bits = max(component.bits for component in components)
-        depth = 8 if bits <= 8 else 10 if bits <= 10 else 12 if bits <= 12 and not alpha else 16
+        depth = 8 if bits <= 8 else 10 if bits <= 10 else 12 if bits <= 12 else 16
         if format.is_rgb or format.has_palette or format.is_bayer or len(components) == 2:
             return Layout("rgb", depth, alpha)
         if len(components) == 1:

@@ -19,10 +19,10 @@ from himamba_cli.video.encoding import Encoding, choose_encoding, default_codec
 from himamba_cli.video.muxing import MUXERS, VIDEO_CODECS
 from himamba_cli.video.pixels import UNSPECIFIED
 from himamba_cli.video.request import Request
-from himamba_cli.video.source import Source
+from himamba_cli.video.source import Size, Source
 from himamba_cli.video.streams import COPY, codec_name, is_cover
 
-GENERAL = (".mp4", ".mkv", ".mov")
+FOR_ANY_FILM, FOR_SUBTITLES = (".mp4", ".mkv", ".mov", ".m2ts"), (".mkv", ".mp4", ".mov", ".m2ts")
 # The muxer takes anything else too, as private data that nothing plays.
 IN_TRANSPORT_STREAMS = re.compile(
     "h264|hevc|mpeg[124](video)?|vc1|aac(_latm)?|e?ac3|mp[23]|dts|truehd|opus|s302m|dvb_.*|pcm_bluray|hdmv_.*"
@@ -47,6 +47,11 @@ class Plan:
         return self.output.suffix.lower()
 
     @property
+    def shown_size(self) -> Size:
+        height, width = self.encoding.size
+        return (width, height) if self.source.is_sideways else (height, width)
+
+    @property
     def settings(self) -> dict[str, object]:
         """All that finished segments depend on, bar the model."""
         encoding, source = self.encoding, self.source
@@ -68,13 +73,13 @@ def make_plan(source: Source, request: Request, output: Path | None) -> Plan:
     notes = _notes_on_layers(source)
     named = output is not None and not output.is_dir()
     if output is None or not named:
-        output = (output or source.path.parent) / f"{source.path.stem}_{request.label}{source.path.suffix}"
+        output = (output or source.path.parent) / source.path.name
     elif output.suffix.lower() not in MUXERS:
         raise UsageError(f"{output}: the output's name must end in one of {', '.join(MUXERS)}")
 
     with open_input(source.path) as container:
         candidates = [output] if output.suffix.lower() in MUXERS else []
-        others = [*GENERAL, ".m2ts"]
+        others = FOR_SUBTITLES if container.streams.subtitles else FOR_ANY_FILM
         candidates += [output.with_suffix(suffix) for suffix in others if suffix != output.suffix.lower()]
         refusal = ""
         for decode_sound, candidate in product((False, True), candidates):
@@ -87,7 +92,8 @@ def make_plan(source: Source, request: Request, output: Path | None) -> Plan:
                 raise HimambaError(f"{source.path}: {refusal}; {candidate.suffix} can")
             if candidate != output and output.suffix.lower() in MUXERS:
                 notes.append(f"writing {candidate.suffix}, since {refusal}")
-            return _with_open_encoder(replace(plan, notes=notes + plan.notes))
+            chosen = candidate if named else candidate.with_stem(f"{candidate.stem}_{request.label(*plan.shown_size)}")
+            return _with_open_encoder(replace(plan, output=chosen, notes=notes + plan.notes))
     raise HimambaError(f"{source.path}: {refusal}, and no other container holds all of this file")
 
 

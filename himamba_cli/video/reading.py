@@ -37,7 +37,18 @@ def image_of(frame: Frame, source: Source, device: torch.device | str) -> Tensor
     left, right, top, bottom = source.crop
     picture = frame.picture
     image = pixels.to_rgb(picture, _coding(picture, source.coding), device)
-    return image[:, top : picture.height - bottom, left : picture.width - right]
+    return image[: 3 + source.coding.layout.alpha, top : picture.height - bottom, left : picture.width - right]
+
+
+def without_unused_alpha(source: Source) -> Source:
+    """GIFs and screen recordings have an alpha channel whether or not anything in them is transparent."""
+    layout = source.coding.layout
+    if not layout.alpha:
+        return source
+    for frame in frames(source):
+        if any(alpha.min() < 0.999 * (2**layout.depth - 1) for alpha in pixels.planes_of(frame.picture)[3:]):
+            return source
+    return replace(source, coding=replace(source.coding, layout=replace(layout, alpha=False)))
 
 
 def _coding(picture: av.VideoFrame, usual: Coding) -> Coding:

@@ -36,14 +36,9 @@ class Request:
         if self.duration is not None and self.duration <= 0:
             raise UsageError("--duration must be above 0")
 
-    @property
-    def label(self) -> str:
-        """What the default output's name ends in."""
-        if self.width and self.height:
-            return f"{self.width}x{self.height}"
-        if self.width or self.height:
-            return f"w{self.width}" if self.width else f"h{self.height}"
-        return f"x{self.scale or DEFAULT_SCALE:g}"
+    def label(self, height: int, width: int) -> str:
+        """What the default name of an output of this size ends in."""
+        return f"{width}x{height}" if self.width or self.height else f"x{self.scale or DEFAULT_SCALE:g}"
 
 
 class Watcher:

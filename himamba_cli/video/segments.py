@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain, islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Final
 
 import av
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
 
 RECORD = struct.Struct("<I?II")  # frame number, is a keyframe, size, size of VP9's alpha
 LENGTH = struct.Struct("<Q")
-ALPHA = "matroska_block_additional"
+ALPHA: Final = "matroska_block_additional"
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _packets(segment: Segment) -> Iterator[av.Packet]:
             packet = av.Packet(size)
             file.readinto(packet)
             if alpha_size:
-                alpha = PacketSideData(packet_sidedata_type_from_literal(ALPHA), alpha_size)
+                alpha = PacketSideData(packet_sidedata_type_from_literal(ALPHA), alpha_size)  # type: ignore[call-arg]
                 file.readinto(alpha)
                 packet.set_sidedata(alpha)
             start, end = spans[number]

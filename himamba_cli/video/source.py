@@ -122,7 +122,7 @@ def _main_stream(path: Path, container: InputContainer) -> av.VideoStream:
 
 def _sample_frames(stream: av.VideoStream, found: Survey) -> list[tuple[av.VideoFrame, Fraction]]:
     """A frame of each size and scan that the sampled keyframes show, with its pixel shape."""
-    decoder, kinds = decoder_of(stream), {}
+    decoder, kinds = decoder_of(stream), dict[object, tuple[av.VideoFrame, Fraction]]()
     stated_size, stated_shape = (stream.height, stream.width), stream.sample_aspect_ratio
     decoder.flags2 |= av.codec.context.Flags2.show_all
     for packet in found.samples[: 1 if decoder.codec.intra_only else None]:

@@ -13,6 +13,7 @@ from himamba_cli.video.assembly import assemble
 from himamba_cli.video.job import Job
 from himamba_cli.video.pipeline import upscale_segments
 from himamba_cli.video.planning import Plan, make_plan
+from himamba_cli.video.reading import without_unused_alpha
 from himamba_cli.video.request import Request, Watcher
 from himamba_cli.video.source import probe
 
@@ -29,7 +30,7 @@ def upscale_video(
     path, request, watcher = Path(path), request or Request(), watcher or Watcher()
     stamp = _stamp(path)
     source = probe(path, request.start, request.duration, salvage=request.salvage, progress=watcher.checking)
-    plan = make_plan(source, request, None if output is None else Path(output))
+    plan = make_plan(without_unused_alpha(source), request, None if output is None else Path(output))
     job = Job(plan.output)
     if plan.output.exists() and plan.output.samefile(path):
         raise HimambaError(f"{path}: the output would replace the input; choose another name")
@@ -60,7 +61,7 @@ def _work(plan: Plan, job: Job, engines: Sequence[Engine], watcher: Watcher) -> 
     source = plan.source
     for note in [*([source.survey.fault] if source.survey.fault else []), *plan.notes]:
         watcher.note(note)
-    height, width = plan.encoding.size[:: -1 if source.is_sideways else 1]
+    height, width = plan.shown_size
     done = sum(segment.frames for segment in job.segments())
     watcher.upscaling(f"{width}x{height} {plan.encoding.codec}", done, source.frame_count)
     upscale_segments(plan, job, engines, watcher.advance)

@@ -1,5 +1,7 @@
 import re
+from fractions import Fraction
 
+import av
 import films
 import pytest
 from films import FAST_H264, PATTERN, TONE, ffmpeg, make
@@ -44,7 +46,7 @@ def test_a_disc_rip_keeps_everything(video, extras):
     def layout(path):
         text = films.info(path)
         return re.findall(
-            r"Stream #0:\d(?:\(\w+\))?: \w+: \w+|\(default\)|\(forced\)|\(attached pic\)|Chapter #.*|title.*|filename.*",
+            r"Stream #0:\d(?:\(\w+\))?: \w+: \w+|\((?:default|forced|attached pic)\)|Chapter #.*|title.*|filename.*",
             text,
         )
 
@@ -63,7 +65,8 @@ def test_a_bought_film_keeps_cover_chapters_and_subtitles(video, extras, suffix)
     source = make(
         extras / "a.m4v",
         *(PATTERN, "-i", extras / "cover.jpg", "-i", extras / "cues.srt", "-i", extras / "chapters.txt"),
-        "-map 0 -map 1 -map 2 -map_chapters 3 -c:v:1 copy -disposition:v:1 attached_pic -c:s mov_text -metadata artist=Zoë",
+        "-map 0 -map 1 -map 2 -map_chapters 3",
+        "-c:v:1 copy -disposition:v:1 attached_pic -c:s mov_text -metadata artist=Zoë",
     )
     result = video(source, "-o", extras / f"out{suffix}")
     described = films.info(result.path)
@@ -71,6 +74,22 @@ def test_a_bought_film_keeps_cover_chapters_and_subtitles(video, extras, suffix)
     assert (extras / "cover.jpg").read_bytes() in result.path.read_bytes()
     assert cues(result.path) == CUES
     assert "left out" not in result.err and described.count("Data:") <= 1
+
+
+def test_dvd_subtitles_that_begin_late_are_found_and_keep_their_place(video, tmp_path):
+    film = make(tmp_path / "film.mkv", "-f lavfi -i testsrc2=s=32x32:r=1:d=12 -c:v mpeg2video")
+    picture = bytes.fromhex("0020 0008 0003 0003 0000 0008 01 033210 04fff0 05000007000001 0600040006 ff")
+    with av.open(film) as old, av.open(tmp_path / "disc.vob", "w") as disc:
+        frames, subtitles = disc.add_stream_from_template(old.streams[0]), disc.add_mux_stream("dvd_subtitle")
+        cue = av.Packet(picture)
+        cue.stream, cue.time_base, cue.pts, cue.dts = subtitles, Fraction(1), 10, 10
+        for packet in filter(lambda packet: packet.size, old.demux()):
+            packet.stream = frames
+            disc.mux(packet)
+        disc.mux(cue)
+    output = video(tmp_path / "disc.vob").path
+    assert output.suffix == ".mkv" and picture in output.read_bytes()
+    assert re.search("dvd_subtitle.* 32x32", films.info(output))
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".webm"])

@@ -85,6 +85,18 @@ def test_transparency_is_kept(video, tmp_path, name, stored, codec):
     assert "transparency" in video(source, "--codec", "h264", status=1).err
 
 
+def test_an_unused_alpha_channel_is_no_obstacle(video, tmp_path):
+    output = video(make(tmp_path / "a.gif", BARS)).path
+    assert output.suffix == ".mp4" and "Video: h264" in films.info(output)
+
+
+def test_whiter_than_white_and_blacker_than_black_are_kept(video, tmp_path):
+    levels = "-f lavfi -i nullsrc=s=64x16:d=0.04,geq=lum=if(lt(X\\,32)\\,5\\,250):cb=128:cr=128"
+    output = video(make(tmp_path / "a.mkv", levels, "-c:v ffv1"), "--codec", "ffv1").path
+    row = ffmpeg("-i", output, "-f rawvideo -").stdout[:128]
+    assert set(row[:60]) == {5} and set(row[68:]) == {250}
+
+
 @pytest.mark.parametrize("codec", [(), ("--codec", "av1"), ("--codec", "h264")])
 def test_hdr10_in_the_stream_is_kept(video, tmp_path, codec):
     output = video(make(tmp_path / "a.mkv", PATTERN, "-frames 2", HDR10), *codec).path
@@ -128,7 +140,7 @@ def test_dolby_vision(video, tmp_path, profile):
     [
         (("-s", "3"), "a_x3.mkv", "292x196"),
         (("-s", "1.5", "--codec", "ffv1"), "a_x1.5.mkv", "146x98"),
-        (("--height", "130"), "a_h130.mkv", "194x130"),
+        (("--height", "130"), "a_194x130.mkv", "194x130"),
         (("--width", "194", "--height", "260"), "a_194x260.mkv", "194x260 [SAR 2:1 DAR 97:65]"),
     ],
 )

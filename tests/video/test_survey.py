@@ -30,6 +30,8 @@ def assert_refused(video, source, cause):
         ("a.avi", ""),
         ("a.flv", "-ar 44100"),
         ("a.ts", ""),
+        ("a.vob", "-c:v mpeg2video"),
+        ("a.ogv", "-c:v libtheora"),
         ("a.wmv", "-c:v wmv2"),
         ("a.mxf", "-c:v mpeg2video -ar 48000"),
     ],
@@ -37,7 +39,7 @@ def assert_refused(video, source, cause):
 def test_a_cut_off_file(video, tmp_path, name, options):
     source = make(tmp_path / name, LONGER, FAST_H264, options)
     data = source.read_bytes()
-    source.write_bytes(data[: len(data) * 2 // 3 | 1])
+    source.write_bytes(data[: len(data) * 2 // 3 + 301])
     assert_refused(video, source, "cut off")
     if name != "a.mp4" or options:
         result = video(source, "--salvage")

@@ -1,0 +1,106 @@
+"""Measurements of `himamba video` as a process.
+
+python tests/benchmarks/video_command.py speed [MODEL [WIDTH [FRAMES]]]   the whole command against each stage alone
+python tests/benchmarks/video_command.py memory                           a clip, and one ten times as long
+python tests/benchmarks/video_command.py kills                            ten SIGKILLs against an unbroken run
+"""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import films
+from stand_ins import trivial_network
+
+from himamba_cli.engine import Engine
+from himamba_cli.files import bundled
+from himamba_cli.models.weights import save_weights
+from himamba_cli.video import pipeline, pixels, reading
+from himamba_cli.video.planning import make_plan
+from himamba_cli.video.request import Request
+from himamba_cli.video.source import probe
+
+
+def footage(path, width, frames):
+    """A pan over a photograph, with grain and sound."""
+    height = width * 9 // 32 * 2
+    pan = f"scale={width * 3 // 2}:-2,loop=-1:1,crop={width}:{height}:(iw-ow)*(1+sin(n/40))/2:(ih-oh)*(1+cos(n/55))/2"
+    inputs = ("-i", bundled("samples") / "coffee.png", f"-f lavfi -i sine -t {frames / 25}")
+    return films.make(path, *inputs, f"-vf {pan},format=yuv420p,noise=alls=4:allf=t -preset veryfast -crf 21")
+
+
+def launch(source, output, model):
+    command = [Path(sys.executable).with_name("himamba"), "video", source, "-o", output, "-m", model]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
+def finish(process):
+    """Its peak memory in MB."""
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return usage.ru_maxrss / 1024
+
+
+def timed(work):
+    began = time.perf_counter()
+    return work(), time.perf_counter() - began
+
+
+def speed(folder, trivial, model="S-photo", width="320", frames="60"):
+    model, frames = trivial if model == "trivial" else model, int(frames)
+    source = probe(footage(folder / "clip.mp4", int(width), frames))
+    encoding, engine = make_plan(source, Request(), None).encoding, Engine(model)
+    decoded, decoding = timed(lambda: list(reading.frames(source)))
+    some = decoded[: max(frames // 4, 8)]
+    images = [reading.image_of(frame, source, engine.device) for frame in some]
+    planes = [pixels.to_planes(image, encoding.coding) for image in engine.frames(images[:2], encoding.size)]
+    _, upscaling = timed(lambda: sum(1 for _ in engine.frames(images, encoding.size)))
+    enlarged = Engine(trivial).frames((reading.image_of(f, source, "cpu") for f in decoded), encoding.size)
+    planes = [pixels.to_planes(image, encoding.coding) for image in enlarged]
+
+    def encode():
+        encoder = encoding.open()
+        for number, item in enumerate(map(pipeline.Upscaled, decoded, planes)):
+            encoder.encode(pipeline.picture_of(encoding, item, number))
+        encoder.encode(None)
+
+    stages = {"decode": frames / decoding, "upscale": len(some) / upscaling, "encode": frames / timed(encode)[1]}
+    whole = frames / timed(lambda: finish(launch(source.path, folder / "out.mp4", model)))[1]
+    print(*(f"{name} {rate:.2f} fps," for name, rate in stages.items()), f"whole command {whole:.2f} fps:", end=" ")
+    print(f"{whole / min(stages.values()):.0%} of the slowest stage")
+
+
+def memory(folder, trivial):
+    for frames in (500, 5000):
+        peak = finish(launch(footage(folder / f"{frames}.mp4", 320, frames), folder / f"{frames}_out.mp4", trivial))
+        print(f"{frames} frames: {peak:.0f} MB")
+
+
+def kills(folder, trivial):
+    source, moments = footage(folder / "clip.mp4", 160, 6000), random.Random(0)
+    _, seconds = timed(lambda: finish(launch(source, folder / "unbroken.mp4", trivial)))
+    output, job = folder / "resumed.mp4", folder / "resumed.mp4.unfinished"
+    for _ in range(10):
+        process, began = launch(source, output, trivial), time.time()
+        while not any(path.stat().st_mtime > began for path in [job] if path.exists()):
+            time.sleep(0.01)
+        time.sleep(moments.uniform(0, seconds / 8))
+        process.kill()
+        assert process.wait() < 0 and not output.exists(), "it finished before the kill"
+        print(len(list(job.glob("*.segment"))), end=" ", flush=True)
+    finish(launch(source, output, trivial))
+    same = output.read_bytes() == (folder / "unbroken.mp4").read_bytes()
+    print(f"segments at the kills; the same bytes as unbroken: {same}; work left behind: {job.exists()}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        weights = Path(scratch) / "trivial.safetensors"
+        save_weights(trivial_network(), weights)
+        {"speed": speed, "memory": memory, "kills": kills}[sys.argv[1]](Path(scratch), weights, *sys.argv[2:])
