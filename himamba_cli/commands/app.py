@@ -1,5 +1,6 @@
 """The `himamba` command. Exit status: 0 done, 1 some input failed, 2 wrong usage, 128 + N stopped by signal N."""
 
+import gc
 import os
 import signal
 import sys
@@ -70,4 +71,8 @@ def main() -> None:
     for number in signal.Signals:
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is signal.SIG_DFL:  # not under nohup
             signal.signal(number, unwind)
-    sys.exit(run())
+    # Full collections of torch's many objects, as it loads and at exit, would add half a second to every run.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
+    status = run()
+    gc.freeze()
+    sys.exit(status)

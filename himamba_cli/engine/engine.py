@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from himamba_cli.engine import windows
 from himamba_cli.engine.channels import enlarge_channels, premultiplied, settled, straightened
 from himamba_cli.engine.device import choose_device
 from himamba_cli.engine.rows import Read, Size, collected, cropped, extended, joined, readable, remembered, rows_of
@@ -23,6 +24,7 @@ from himamba_cli.engine.tiling import RIM, SMALLEST_TILE, Axis, split, split_by_
 from himamba_cli.errors import UsageError
 from himamba_cli.kernels import load_backend
 from himamba_cli.models import catalogue
+from himamba_cli.models.himamba import HiMamba
 from himamba_cli.models.network import Network
 from himamba_cli.models.weights import contents
 
@@ -58,7 +60,7 @@ class Engine:
         else:
             self.name = type(model).__name__
         self.network = model.to(self.device)
-        self.context = _windows().context(self.network) if self.network.temporal else 0
+        self.context = 0 if isinstance(self.network, HiMamba) else windows.context(self.network)
         self._runner = Runner(self.network, self.name, self.device, self.ops, ensemble)
 
     @cached_property
@@ -74,7 +76,7 @@ class Engine:
         `wrap` is for textures that tile. `precise` forbids half precision, whose noise would show in 16 bits.
         """
         batch = self._batch(canvas_for(size_of(images), wrap))
-        return joined([self._whole(part, size, wrap, precise, progress) for part in images.split(batch)], 0)
+        return joined([self._whole(part, size, wrap, precise, progress, None) for part in images.split(batch)], 0)
 
     def strips(
         self,
@@ -103,20 +105,18 @@ class Engine:
         """Many small (channels, height, width) pictures. Those of nearly one size are extended to share a batch."""
         groups = defaultdict(list)
         for index, (image, size) in enumerate(zip(images, sizes, strict=True)):
-            channels, height, width = image.shape
-            scales = self._scales((1, channels, height, width), size)
-            groups[channels, scales, math.ceil(height / SIZE_STEP), math.ceil(width / SIZE_STEP)].append(index)
+            scales = self._scales(shape_of(image[None]), size)
+            groups[scales, len(image), tuple(math.ceil(side / SIZE_STEP) for side in size_of(image))].append(index)
 
         results = {}
-        for (channels, scales, _, _), members in groups.items():
-            canvas = canvas_for(
-                (max(images[i].shape[1] for i in members), max(images[i].shape[2] for i in members)), wrap
-            )
+        for (scales, *_), members in groups.items():
+            heights, widths = zip(*(size_of(images[index]) for index in members), strict=True)
+            canvas = canvas_for((max(heights), max(widths)), wrap)
             count, scale = self._batch(canvas), math.prod(scales)
             for batch in (members[first : first + count] for first in range(0, len(members), count)):
-                pictures = [self._placed(images[index])[None] for index in batch]
+                pictures = (self._placed(images[index])[None] for index in batch)
                 stack = torch.cat([on_canvas(rows_of(x), size_of(x), canvas, wrap)(0, canvas[0]) for x in pictures])
-                strips = self._enlarged(rows_of(stack), (len(batch), channels, *canvas), scales, precise)
+                strips = self._enlarged(rows_of(stack), shape_of(stack), scales, precise)
                 for index, large in zip(batch, collected(strips, canvas[0] * scale).split(1), strict=True):
                     fitted = self._fitted(iter([large]), size_of(images[index]), scale, sizes[index], wrap)
                     results[index] = collected(fitted, sizes[index][0])[0]
@@ -128,11 +128,11 @@ class Engine:
         def run(batch: Tensor, keep: slice | None = None) -> Tensor:
             return self._whole(batch, size, False, precise, None, keep)
 
-        for shape, alike in groupby(frames, key=lambda frame: frame.shape):
-            if self.network.temporal:
-                yield from _windows().windowed(self.network, alike, run)
+        for (_, height, width), alike in groupby(frames, key=lambda frame: frame.shape):
+            if isinstance(self.network, HiMamba):
+                yield from in_batches(alike, min(self._batch(canvas_for((height, width), False)), MOST_FRAMES), run)
             else:
-                yield from in_batches(alike, min(self._batch(canvas_for(shape[1:], False)), MOST_FRAMES), run)
+                yield from windows.windowed(self.network, alike, run)
 
     def _batch(self, canvas: Size) -> int:
         return max(self._runner.budget() // math.prod(canvas), 1)
@@ -146,19 +146,10 @@ class Engine:
         return passes(self.network.config.scales, shape[2:], size)
 
     def _whole(
-        self,
-        images: Tensor,
-        size: Size,
-        wrap: bool,
-        precise: bool,
-        progress: Progress | None,
-        keep: slice | None = None,
+        self, images: Tensor, size: Size, wrap: bool, precise: bool, progress: Progress | None, keep: slice | None
     ) -> Tensor:
-        batch, channels, height, width = images.shape
-        read = rows_of(self._placed(images))
-        return collected(
-            self._stream(read, (batch, channels, height, width), size, wrap, precise, progress, keep), size[0]
-        )
+        strips = self._stream(rows_of(self._placed(images)), shape_of(images), size, wrap, precise, progress, keep)
+        return collected(strips, size[0])
 
     def _stream(
         self,
@@ -222,6 +213,11 @@ class Engine:
         return map(settled, map(straightened, strips))
 
 
+def shape_of(images: Tensor) -> Shape:
+    batch, channels, height, width = images.shape
+    return batch, channels, height, width
+
+
 def size_of(image: Tensor) -> Size:
     return image.shape[-2], image.shape[-1]
 
@@ -265,9 +261,3 @@ def counting(progress: Progress, total: int) -> Callable[[float], None]:
         progress(round(done) - round(before))
 
     return advance
-
-
-def _windows():
-    from himamba_cli.engine import windows
-
-    return windows

@@ -14,11 +14,13 @@ from himamba_cli.engine.tiling import OVERLAP, SMALLEST_TILE, split_by_area, til
 from himamba_cli.errors import HimambaError
 from himamba_cli.kernels import load_backend
 from himamba_cli.kernels.reference import Backend
+from himamba_cli.models.himamba import HiMamba
 from himamba_cli.models.network import Network
 
 # Tiles larger than these gain nothing, and make the progress bar and Ctrl-C slow to answer.
 CPU_PIXELS = 512 * 512
 GPU_PIXELS = 2048 * 1152
+FLIPS: tuple[tuple[int, ...], ...] = ((), (2,), (3,), (2, 3))
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Runner:
         self.grid: int = min(getattr(network.config, "region", 4), OVERLAP)
         self.graphs = Graphs(device) if device.type == "cuda" and not network.temporal else None
         self.memory = working_memory(device)
-        self.affordable = self.memory // getattr(ops, "bytes_per_pixel", lambda c: 170 * c)(network.config.channels)
+        self.affordable = self.memory // ops.bytes_per_pixel(network.config.channels)
         self.too_many = math.inf  # the pixels that last ran out of memory
 
     @cached_property
@@ -46,7 +48,7 @@ class Runner:
     def budget(self, frames: int = 1) -> int:
         """How many pixels to give the network at once; for a clip, of each frame."""
         best = CPU_PIXELS if self.device.type == "cpu" else GPU_PIXELS
-        held = self.network.frames_in_memory(frames) if hasattr(self.network, "frames_in_memory") else frames
+        held = 1 if isinstance(self.network, HiMamba) else self.network.frames_in_memory(frames)
         return int(max(min(best, self.affordable / held, self.too_many / 2), SMALLEST_TILE))
 
     @torch.no_grad()
@@ -90,9 +92,9 @@ class Runner:
         total = self._once(tiles, step)
         if not self.ensemble:
             return total
-        for flips in ((2,), (3,), (2, 3)):
+        for flips in FLIPS[1:]:
             total += self._once(tiles.flip(flips), step).flip(flips)
-        for flips in ((), (2,), (3,), (2, 3)):
+        for flips in FLIPS:
             total += self._once(tiles.mT.flip(flips), step).flip(flips).mT
         return total.div_(8)
 

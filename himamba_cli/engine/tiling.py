@@ -20,6 +20,7 @@ FADE = 8
 OVERLAP = RIM + FADE + RIM
 SMALLEST_SIDE = 32
 SMALLEST_TILE = (SMALLEST_SIDE + OVERLAP) ** 2
+FAITHFUL_SIDE = 128  # splitting evenly stops here: in shorter tiles the scans stray from those of the whole picture
 STRIP_VALUES = 1 << 20  # a strip of the result stays in a CPU's cache for whoever takes it next
 
 
@@ -41,11 +42,12 @@ class Axis:
         return [((a - start) * scale, (b - start) * scale) for start, (a, b) in zip(self.starts, edges, strict=True)]
 
 
-def split(total: int, count: int, grid: int) -> Axis:
+def split(total: int, count: int, grid: int, shortest: int = 0) -> Axis:
     """The shortest `count` equal tiles that cover `total` and start on the network's grid of regions."""
     if count == 1:
         return Axis(total, (0,))
     steps = max((total - OVERLAP) * (count - 1) // (count * grid), 0)  # of the grid, from the first start to the last
+    steps = min(steps, max(total - shortest, 0) // grid)
     while steps and total - steps * grid - math.ceil(steps / (count - 1)) * grid < OVERLAP:
         steps -= 1
     starts = {steps * index // (count - 1) * grid for index in range(count)}
@@ -54,7 +56,8 @@ def split(total: int, count: int, grid: int) -> Axis:
 
 def split_by_side(total: int, side: int, grid: int) -> Axis:
     """Tiles that each cover at most `side` pixels of the picture, not counting overlap or rim."""
-    return split(total, max(math.ceil((total - 2 * RIM) / max(side, SMALLEST_SIDE)), 1), grid)
+    side = max(side, SMALLEST_SIDE)
+    return split(total, max(math.ceil((total - 2 * RIM) / side), 1), grid, min(side, FAITHFUL_SIDE) + OVERLAP)
 
 
 @lru_cache(maxsize=256)

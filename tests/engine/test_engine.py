@@ -159,3 +159,31 @@ def test_impossible_shapes_are_refused(shape, size):
 def test_the_fingerprint_follows_weights_and_ensemble():
     assert trivial().fingerprint == trivial(tile=64).fingerprint
     assert len({trivial().fingerprint, trivial(ensemble=True).fingerprint, trivial((2,)).fingerprint}) == 3
+
+
+class Neighbourly(torch.nn.Module):
+    """A temporal network: each frame is averaged with the one before."""
+
+    temporal, context, fade = True, 1, 0
+
+    def __init__(self):
+        super().__init__()
+        self.picture = trivial_network()
+        self.config = self.picture.config
+
+    def frames_in_memory(self, frames):
+        return frames
+
+    def forward(self, clips, scale, ops, keep=slice(None)):
+        mixed = (clips + torch.cat([clips[:, :1], clips[:, :-1]], 1))[:, keep] / 2
+        return self.picture(mixed.flatten(0, 1), scale, ops).unflatten(0, mixed.shape[:2])
+
+
+@pytest.mark.parametrize(("channels", "size"), [(3, (16, 80)), (4, (12, 60)), (1, (64, 320))])
+def test_a_temporal_network_sees_whole_clips_in_each_tile_and_pictures_alone(channels, size):
+    frames = torch.linspace(0.2, 0.7, 40) + noise(30, channels, 8, 40) / 20
+    frames[:, 3:] = frames[0, 3:]
+    mixed = (frames + torch.cat([frames[:1], frames[:-1]])) / 2
+    engine = Engine(Neighbourly(), device="cpu", backend="reference", tile=32)
+    close(torch.stack(list(engine.frames(frames, size))), trivial().upscale(mixed, size), 1e-4)
+    close(engine.upscale(frames[:3], size), trivial().upscale(frames[:3], size), 1e-4)
