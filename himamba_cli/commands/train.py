@@ -48,7 +48,7 @@ def train(
 
     loaded = load_recipe(recipe, settings or (), data or ())
 
-    from himamba_cli.commands.training_view import TrainingView, scores
+    from himamba_cli.commands.training_view import TrainingView
     from himamba_cli.training import run
     from himamba_cli.training.processes import Processes
 
@@ -56,9 +56,15 @@ def train(
     leads = Processes().leads
     progress, stopped_by = run.train(loaded, folder, TrainingView(silent=not leads), device, backend)
     if leads:
-        ending = "Stopped, and the same command goes on," if stopped_by else "Finished"
+        first, last = progress.rows[0].psnr, progress.rows[-1].psnr
         for line in (
-            f"{ending} at step {progress.step:,}. Held out (and above bicubic): {scores(progress)}",
+            f"Saved at step {progress.step:,}; the same command goes on from there"
+            if stopped_by
+            else f"Finished at step {progress.step:,}",
+            *(
+                f"Held out, x{scale}: {last[scale]:.2f} dB, from {first[scale]:.2f} at the start (bicubic: {base:.2f})"
+                for scale, base in progress.bicubic.items()
+            ),
             f"Use the weights with -m {shlex.quote(str(folder))}",
         ):
             results.print(printable(line), soft_wrap=True)

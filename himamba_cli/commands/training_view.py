@@ -44,7 +44,7 @@ class TrainingView:
         def show(status: "Status") -> None:
             progress = status.progress
             if not console.is_terminal and progress.rows and progress.rows[-1].step == progress.step:
-                self.say(f"{_pace(status)}, loss {progress.loss or float('nan'):.5f}, {scores(progress)}")
+                self.say(f"{_pace(status)}, loss {progress.loss or float('nan'):.5f}, {_scores(progress)}")
             latest[:] = [status]
 
         if self._silent or not console.is_terminal:
@@ -60,9 +60,9 @@ class TrainingView:
             yield show
 
 
-def scores(progress: "Progress") -> str:
+def _scores(progress: "Progress") -> str:
     latest = progress.rows[-1].psnr
-    return ", ".join(f"x{s} {latest[s]:.2f} dB ({latest[s] - base:+.2f})" for s, base in progress.bicubic.items())
+    return "held out " + ", ".join(f"x{scale} {value:.2f} dB" for scale, value in latest.items())
 
 
 def _pace(status: "Status") -> str:

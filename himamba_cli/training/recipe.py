@@ -186,3 +186,7 @@ class Recipe(Table):
         if self.data.pairs and len(self.batch.scales) > 1:
             raise ValueError("paired folders have one scale; set batch.scales to it")
         return self
+
+    def cut_into(self, parts: int) -> Self:
+        """This recipe with one of so many equal parts as its batch."""
+        return self.model_copy(update={"batch": self.batch.model_copy(update={"size": self.batch.size // parts})})
