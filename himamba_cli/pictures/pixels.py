@@ -15,7 +15,8 @@ pyvips.cache_set_max(0)  # the cache would serve a file's old pixels, and hold o
 
 
 def load(loader: str, source: Source, **options: object) -> pyvips.Image:
-    options |= {"access": "sequential", "fail_on": "truncated"}
+    """Reads the header only. Below "error", libvips fills what it cannot decode with black and says nothing."""
+    options = {"access": "sequential", "fail_on": "error"} | options
     if isinstance(source, bytes):
         return pyvips.Operation.call(f"{loader}load_buffer", source, **options)
     # As a stream, because libvips takes the brackets in a file's name for options.
@@ -37,8 +38,9 @@ def stacked(frames: Iterable[np.ndarray]) -> pyvips.Image:
     return from_array(np.concatenate(list(frames)))
 
 
-def settled(image: pyvips.Image) -> pyvips.Image:
-    """Decode it all now, so that damage shows before any work and rows can be read in any order."""
+def decode(loader: str, source: Source, **options: object) -> pyvips.Image:
+    """All of it now, so that damage shows before any work and rows can be read in any order."""
+    image = load(loader, source, **options)
     if image.format not in SAMPLE_BYTES:
         raise Unsupported("its samples are signed, or wider than 16 bits; save it as 16-bit unsigned")
     if image.width * image.height * image.bands * SAMPLE_BYTES[image.format] <= IN_MEMORY_BYTES:

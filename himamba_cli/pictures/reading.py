@@ -85,14 +85,12 @@ def decode_frames(picture: Picture, index: int, name: str, srgb: bool = False) -
         if image.interpretation == "cmyk":
             image = pixels.cmyk_to_srgb(image, colour.icc)
             page.metadata.dropped.add("CMYK (now sRGB)")
-        elif image.interpretation in ("lab", "labs", "labq"):
+        elif image.interpretation in ("lab", "labs"):
             image = image.colourspace("srgb" if page.depth == 8 else "rgb16")
-            page.metadata.dropped.add("Lab (now sRGB)")
         elif srgb and (profile := colour.profile(grey=image.bands < 3)):
             image = pixels.to_srgb(image, profile)
         if image.bands > 4:
             raise Unsupported(f"it has {image.bands} channels; save it as grey or RGB")
-        image = pixels.settled(image)
         if image.format == "float" and not -1e-3 <= image.min() <= image.max() <= 1 + 1e-3:
             raise Unsupported("its floating-point values go outside 0 to 1; tone-map it to 16 bits first")
         frames = [image.crop(0, n * height, width, height) for n in range(page.frames)] if page.delays else [image]

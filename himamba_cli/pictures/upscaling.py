@@ -65,7 +65,7 @@ def run(
                     writers[0].join()
                 writers.append(Writer(loaded, started, report))
                 writers[-1].feed(strips)
-        for writer in writers:
+        for writer in filter(Writer.is_alive, writers):
             writer.join()
     finally:
         for writer in writers:

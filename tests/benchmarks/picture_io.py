@@ -85,8 +85,9 @@ def huge(formats=("png", "tif", "jpg")):
     model = trivial()
     for format in formats:
         elapsed, memory, status, messages = command("in.jpg", "-m", model, "-o", f"out.{format}")
+        assert status == 0, messages
         header = pyvips.Image.new_from_file(f"out.{format}")
-        print(f"{format}: {header.width}x{header.height}, {elapsed:.1f} s, {memory:.2f} GB, status {status} {messages}")
+        print(f"{format}: {header.width}x{header.height}, {elapsed:.1f} s, {memory:.2f} GB")
         os.remove(f"out.{format}")
 
 

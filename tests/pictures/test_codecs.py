@@ -149,6 +149,34 @@ def test_tiff_as_scanners_lay_it_out(convert, tmp_path, options):
     )
 
 
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize(
+    "mode, compression",
+    [("RGB", name) for name in ("jpeg", "packbits", "lzma", "zstd")]
+    + [("YCbCr", "tiff_lzw"), ("YCbCr", "jpeg"), ("LAB", "raw"), ("CMYK", "tiff_lzw")],
+)
+def test_tiff_in_every_compression_and_colour_space(tmp_path, mode, compression, orientation):
+    Image.fromarray(smooth()).convert(mode).save(
+        tmp_path / "a.tif", compression=compression, tiffinfo={274: orientation}
+    )
+    assert np.abs(read_rgb(tmp_path / "a.tif") - np.rot90(smooth(), -(orientation == 6)).astype(int)).mean() < 3
+
+
+def test_lost_pixels_are_not_passed_off_as_black_or_grey(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", smooth(), rowsperstrip=4)  # its tags come first, so they outlive the cut
+    jpeg = save(tmp_path / "a.jpg", smooth(99, 99)).read_bytes()
+    for data in ((tmp_path / "a.tif").read_bytes()[:-300], jpeg[:-300] + jpeg[-2:]):
+        with pytest.raises(HimambaError, match="cut off"):
+            read_pixels(data)
+
+
+def test_a_jpeg_with_harmless_slips_is_read(tmp_path):
+    jpeg = save(tmp_path / "a.jpg").read_bytes()
+    scan = jpeg.index(b"\xff\xda")
+    for slipped in (jpeg[:scan] + b"junk" + jpeg[scan:], jpeg[: scan + 12] + b"\0" + jpeg[scan + 13 :], jpeg + b"junk"):
+        assert np.array_equal(read_pixels(slipped), read_pixels(jpeg))
+
+
 @pytest.mark.parametrize("big", [False, True])
 def test_tiff_keeps_pages_of_every_kind_and_leaves_out_thumbnails(convert, tmp_path, monkeypatch, big):
     monkeypatch.setattr(tiff, "LONGEST_CLASSIC", 0 if big else tiff.LONGEST_CLASSIC)

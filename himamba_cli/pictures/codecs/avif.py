@@ -46,7 +46,7 @@ def read(source: Source, data: Data) -> Picture:
 
     def decode(_: int) -> pyvips.Image:
         if depth > 8:
-            decoded = pixels.widened(pixels.load("heif", source, unlimited=True), depth)
+            decoded = pixels.widened(pixels.decode("heif", source, unlimited=True), depth)
         else:
             decoded = pixels.stacked(pixels_of(frame) for frame in ImageSequence.Iterator(image))
         return decoded[2:] if decoded.bands > 2 and all(flag & MONOCHROME for flag in flags) else decoded

@@ -67,7 +67,7 @@ def read(source: Source, data: Data) -> Picture:
         header = pixels.load("gif", source)
         page.size = (header.height, header.width)
     page.delays = tuple(delays) if len(delays) > 1 else ()
-    return Picture(GIF, [page], lambda _: pixels.load("gif", source, n=-1))
+    return Picture(GIF, [page], lambda _: pixels.decode("gif", source, n=-1))
 
 
 def write(file: BinaryIO, output: Output) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
+import pyvips
 
 from himamba_cli.pictures import pixels
 from himamba_cli.pictures.formats import JPEG
@@ -18,6 +19,7 @@ from himamba_cli.pictures.picture import Data, Page, Picture, Source, Unsupporte
 APP0, APP1, APP2, APP11, APP13, APP15, COM, SCAN = 0xE0, 0xE1, 0xE2, 0xEB, 0xED, 0xEF, 0xFE, 0xDA
 FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd8]")
+LOST_PIXELS = re.compile("premature end|bad Huffman|instead of RST", re.IGNORECASE)
 END = b"\xff\xd9"
 RESTART_7 = b"\xff\xd7"
 JFIF, ICC, PHOTOSHOP, MULTI_PICTURE = b"JFIF\0", b"ICC_PROFILE\0", b"Photoshop 3.0\0", b"MPF\0"
@@ -82,7 +84,17 @@ def read(source: Source, data: Data) -> Picture:
     if data[-2:] != END:
         metadata.dropped |= {name for label, name in TRAILERS.items() if data.find(label, found[-1][2]) > 0}
     page = Page((height, width), 8, metadata, metadata.exif.orientation)
-    return Picture(JPEG, [page], lambda _: pixels.load("jpeg", source, unlimited=True), lossless=False)
+    return Picture(JPEG, [page], lambda _: decode(source), lossless=False)
+
+
+def decode(source: Source) -> pyvips.Image:
+    """libjpeg only warns, both of lost pixels and of the harmless slips that some cameras make."""
+    try:
+        return pixels.decode("jpeg", source, unlimited=True, fail_on="warning")
+    except pyvips.Error as error:
+        if LOST_PIXELS.search(str(error)):
+            raise
+    return pixels.decode("jpeg", source, unlimited=True)
 
 
 def comment_text(comment: bytes) -> str:

@@ -72,7 +72,7 @@ def read(source: Source, data: Data) -> Picture:
         metadata.dropped.add(attachments.CREDENTIALS)
     page = Page((height, width), max(depth, 8), metadata, metadata.exif.orientation)
     if b"acTL" not in found or not delays:
-        return Picture(PNG, [page], lambda _: pixels.load("png", source, unlimited=True))
+        return Picture(PNG, [page], lambda _: pixels.decode("png", source, unlimited=True))
     frames, page.plays = struct.unpack(">II", found[b"acTL"])
     if len(delays) < frames:
         raise EOFError

@@ -6,8 +6,10 @@ from typing import BinaryIO
 import numpy as np
 import pyvips
 from isal import isal_zlib as zlib
+from PIL.TiffImagePlugin import TiffImageFile
 
 from himamba_cli.pictures import pixels
+from himamba_cli.pictures.codecs.pillow import as_file, pixels_of
 from himamba_cli.pictures.formats import TIFF
 from himamba_cli.pictures.metadata import Metadata, exif, photoshop
 from himamba_cli.pictures.metadata.colour import Colour
@@ -19,6 +21,9 @@ KIND, WIDTH, HEIGHT, BITS, COMPRESSION, PHOTOMETRIC, STRIP_OFFSETS = 254, 256, 2
 SAMPLES, ROWS_PER_STRIP, STRIP_BYTES, PREDICTOR, EXTRA_SAMPLES, SAMPLE_FORMAT, DNG = 277, 278, 279, 317, 338, 339, 50706
 PREVIEW_OR_MASK = 0b101
 GREY, RGB, DEFLATE, DIFFERENCES, STRAIGHT_ALPHA, UNSIGNED, FLOAT = 1, 2, 8, 2, 2, 1, 3
+CMYK, YCBCR, LAB, JPEG = 5, 6, 8, 7
+COMMON_COMPRESSIONS = {1, 2, 3, 4, 5, JPEG, DEFLATE, 32773, 32946, 50001}
+RARE_COMPRESSIONS = {6, 34925, 50000}  # old scanners' JPEG, LZMA, Zstandard
 LONGEST_CLASSIC = 3_900_000_000  # bytes of pixels; beyond, offsets may need BigTIFF's 64 bits
 
 
@@ -34,13 +39,29 @@ def read(source: Source, data: Data) -> Picture:
     numbers = [n for n, directory in enumerate(directories) if not int(directory.number(KIND)) & PREVIEW_OR_MASK] or [0]
 
     def decode(index: int) -> pyvips.Image:
-        image = pixels.load("tiff", source, page=numbers[index], unlimited=True)
+        if needs_pillow(directories[numbers[index]]):
+            file = TiffImageFile(as_file(data))
+            file.seek(numbers[index])
+            return pixels.from_array(pixels_of(file))
+        image = pixels.decode("tiff", source, page=numbers[index], unlimited=True)
         extra = directories[numbers[index]].tags.get(EXTRA_SAMPLES, Tag(SHORT, ())).values
         colours = image.bands - len(extra)
         alpha = [colours + n for n, meaning in enumerate(extra) if meaning][:1]
         return image[[*range(colours), *alpha]] if len(alpha) < len(extra) else image
 
     return Picture(TIFF, [describe(directories[number], layout.order) for number in numbers], decode)
+
+
+def needs_pillow(directory: Directory) -> bool:
+    """For what the libvips wheel lacks or misreads."""
+    compression, space, bits = (directory.number(tag, 1) for tag in (COMPRESSION, PHOTOMETRIC, BITS))
+    if bits not in (1, 2, 4, 8, 16, 32) or compression not in COMMON_COMPRESSIONS | RARE_COMPRESSIONS:
+        raise Unsupported(
+            f"a TIFF of {bits} bits with compression {compression} cannot be read; save it with LZW or ZIP"
+        )
+    if compression in RARE_COMPRESSIONS and (bits > 8 or space == CMYK):
+        raise Unsupported("this TIFF's compression is read only for 8-bit grey and RGB; save it with LZW or ZIP")
+    return compression in RARE_COMPRESSIONS or (space == YCBCR and compression != JPEG) or (space == LAB and bits == 8)
 
 
 def describe(directory: Directory, order: str) -> Page:
@@ -52,9 +73,12 @@ def describe(directory: Directory, order: str) -> Page:
         metadata.dropped.add("Photoshop layers")
     if 0 in directory.tags.get(EXTRA_SAMPLES, Tag(SHORT, ())).values:
         metadata.dropped.add("extra channels")
+    if directory.number(PHOTOMETRIC) == LAB:
+        metadata.dropped.add("Lab (now sRGB)")
     bits = directory.number(BITS, 1)
     depth = 32 if directory.number(SAMPLE_FORMAT) == FLOAT else 16 if bits > 8 else 8
-    return Page((int(directory.number(HEIGHT)), int(directory.number(WIDTH))), depth, metadata, tags.orientation)
+    page = Page((int(directory.number(HEIGHT)), int(directory.number(WIDTH))), depth, metadata, tags.orientation)
+    return Page(page.upright_size, depth, metadata) if needs_pillow(directory) else page  # Pillow turns it upright
 
 
 def write(file: BinaryIO, output: Output) -> None:

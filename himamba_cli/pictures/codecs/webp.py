@@ -56,7 +56,7 @@ def read(source: Source, data: Data) -> Picture:
     metadata = Metadata(Colour(found.get(b"ICCP", b"")), exif=tags, xmp=found.get(b"XMP ", b""))
     plays = int.from_bytes(found.get(b"ANIM", b"")[4:6], "little")
     page = Page((height, width), 8, metadata, tags.orientation, tuple(delays), plays)
-    return Picture(WEBP, [page], lambda _: pixels.load("webp", source, n=-1), lossless=b"VP8 " not in kinds)
+    return Picture(WEBP, [page], lambda _: pixels.decode("webp", source, n=-1), lossless=b"VP8 " not in kinds)
 
 
 def write(file: BinaryIO, output: Output) -> None:
