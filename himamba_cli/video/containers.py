@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from itertools import takewhile
 from pathlib import Path
 
 import av
@@ -82,7 +83,7 @@ def is_broadcast(container: InputContainer) -> bool:
 
 
 def clock(time: Fraction | float) -> str:
-    minutes, rest = divmod(round(float(time), 1), 60)
+    minutes, rest = divmod(round(max(float(time), 0), 1), 60)
     return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{rest:04.1f}"
 
 
@@ -106,7 +107,8 @@ class Packets:
         self.joins: list[Fraction] = []
 
     def __iter__(self) -> Iterator[av.Packet]:
-        packets = (packet for packet in self.container.demux() if packet.size or packet.pts is not None)
+        # PyAV ends with an empty packet for each stream, and fails on those that appeared after opening.
+        packets = takewhile(lambda p: p.size or p.pts is not None or p.pos is not None, self.container.demux())
         return self._steadied(packets) if is_broadcast(self.container) else packets
 
     def _steadied(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:

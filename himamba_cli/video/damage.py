@@ -21,9 +21,10 @@ ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 class Damage:
     """Watches packets go by for signs that some are broken or missing. Times are in seconds."""
 
-    def __init__(self, container: InputContainer):
-        self.container = container
-        self.start = self.reached = float(file_start(container))
+    def __init__(self, container: InputContainer, stream: av.VideoStream):
+        self.container, self.stream = container, stream
+        self.start = self.reached = self.shown = float(file_start(container))
+        self.frames = 0
         self.corrupt: list[float] = []
         self.gaps: list[float] = []
         self._last: av.Packet | None = None
@@ -31,11 +32,13 @@ class Damage:
     def watch(self, packet: av.Packet, is_frame: bool) -> None:
         if packet.is_corrupt:
             self.corrupt.append(self.reached)
-        if is_frame and packet.dts is not None:
+        self.frames += is_frame and packet.size > 0
+        if is_frame and packet.dts is not None and not packet.is_discard:
             last, self._last = self._last, packet
             if last and last.duration and packet.dts - (last.dts or 0) > 1.9 * last.duration:
                 self.gaps.append(self.reached)
             self.reached = float(seconds(packet, packet.dts + (packet.duration or 0)))
+            self.shown = max(self.shown, float(seconds(packet, (packet.pts or 0) + (packet.duration or 0))))
 
     def verdict(self, path: Path, complaints: list[str], joins: list[Fraction], read_to_end: bool) -> str | None:
         if read_to_end and self._is_cut_off(path, complaints):
@@ -46,7 +49,20 @@ class Damage:
             corrupt = [time for time in corrupt if _is_near(time, self.gaps) and not _is_near(time, joins)]
         if corrupt:
             return f"damaged or cut off near {clock(corrupt[0] - self.start)}"
-        return f"damaged ({complaints[0]})" if complaints and self.container.format.name.startswith(INDEXED) else None
+        kind = self.container.format.name
+        if complaints and (kind.startswith(INDEXED) or (self.gaps and not is_broadcast(self.container))):
+            return f"damaged ({complaints[0]})"
+        if read_to_end and self._lacks_frames():
+            return "damaged: frames that it lists are missing"
+        return None
+
+    def _lacks_frames(self) -> bool:
+        stream, kind = self.stream, self.container.format.name
+        if kind == "avi":
+            return self.frames < sum(entry.size > 0 for entry in stream.index_entries)
+        # An edit list leaves out frames too, but then the stated length is shorter as well.
+        stated = ((stream.start_time or 0) + (stream.duration or 0)) * (stream.time_base or 0)
+        return kind.startswith("mov") and len(stream.index_entries) < stream.frames and self.shown < stated - 1
 
     def _is_cut_off(self, path: Path, complaints: list[str]) -> bool:
         container, size = self.container, path.stat().st_size

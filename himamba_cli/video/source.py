@@ -83,7 +83,7 @@ class Source:
         return float(size[1] * self.pixel_shapes.get(size, self.pixel_shape) / size[0])
 
     def clock(self, time: int) -> str:
-        return clock(max(time - self.zero, 0) * self.tick)
+        return clock((time - self.zero) * self.tick)
 
 
 def _cropped(picture: av.VideoFrame, crop: tuple[int, ...]) -> Size:

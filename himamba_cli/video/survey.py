@@ -65,7 +65,7 @@ def survey(
     """Of the part from `start` to `end`, in seconds, and a little more."""
     container = stream.container
     assert isinstance(container, InputContainer)
-    found, damage, packets = Survey(), Damage(container), Packets(container)
+    found, damage, packets = Survey(), Damage(container, stream), Packets(container)
     size, main, read_to_end = path.stat().st_size, stream.index, True
     with logged(av.logging.ERROR) as errors:
         try:
