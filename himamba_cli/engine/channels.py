@@ -37,6 +37,18 @@ def enlarge_colour(enlarge: Enlarge, colour: Tensor) -> Tensor:
     return enlarge(colour) if colour.shape[1] == 3 else enlarge(colour.expand(-1, 3, -1, -1)).mean(1, keepdim=True)
 
 
+def distinct(masks: Tensor, wanted: list[bool]) -> tuple[list[int], list[int]]:
+    """Which of the wanted masks repeat no other, and each mask's place among those. Icons often share an outline."""
+    places: dict[bytes, int] = {}
+    keys = [mask.tobytes() if is_wanted else b"" for mask, is_wanted in zip(masks.cpu().numpy(), wanted, strict=True)]
+    chosen = []
+    for index, key in enumerate(keys):
+        if key and key not in places:
+            places[key] = len(chosen)
+            chosen.append(index)
+    return chosen, [places.get(key, 0) for key in keys]
+
+
 def enlarge_channels(enlarge: Enlarge, images: Tensor, scale: int, keep: slice | None) -> Tensor:
     """With `keep`, the batch is a clip, of which `enlarge` gives only those frames."""
     if not has_alpha(images):
@@ -51,9 +63,12 @@ def enlarge_channels(enlarge: Enlarge, images: Tensor, scale: int, keep: slice |
     # Alpha goes through the network as a grey picture, for edges as sharp as the colour's. Where it is level it stays.
     result, sloped = F.interpolate(alpha[kept], scale_factor=scale), highest != lowest
     if sloped.any():
-        chosen = sloped.flatten(1).any(1) if keep is None else slice(None)
-        share = F.interpolate(sloped[chosen].float(), scale_factor=scale)
-        result[chosen] = result[chosen].lerp_(enlarge_colour(enlarge, alpha[chosen]), share)
+        if keep is None:
+            chosen, places = distinct(alpha, sloped.flatten(1).any(1).tolist())
+            sharp = enlarge_colour(enlarge, alpha[chosen])[places]
+        else:
+            sharp = enlarge_colour(enlarge, alpha)
+        result.lerp_(sharp, F.interpolate(sloped.float(), scale_factor=scale))
     return torch.cat([colour, result], 1)
 
 

@@ -8,13 +8,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import compress, groupby, islice
+from itertools import groupby
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from himamba_cli.engine import windows
+from himamba_cli.engine.batching import in_batches, shared_canvases
 from himamba_cli.engine.channels import enlarge_channels, premultiplied, settled, straightened
 from himamba_cli.engine.device import choose_device
 from himamba_cli.engine.rows import Read, Size, collected, cropped, extended, joined, readable, remembered, rows_of
@@ -33,7 +34,7 @@ Shape = tuple[int, int, int, int]  # batch, channels, height, width
 
 WRAP_CONTEXT = 12  # pixels from the opposite side that a texture is shown, before the rim
 ROW_BYTES = 320 << 20  # for one row of enlarged tiles: a very wide picture gets shallower ones
-SIZE_STEP = 8  # small pictures share a batch with those whose sides are this near
+CPU_CALL, GPU_CALL = 2_000, 100_000  # the fixed cost of calling a network, in pixels
 MOST_FRAMES = 16  # in a batch
 
 
@@ -103,15 +104,16 @@ class Engine:
         self, images: Sequence[Tensor], sizes: Sequence[Size], *, wrap: bool = False, precise: bool = False
     ) -> list[Tensor]:
         """Many small (channels, height, width) pictures. Those of nearly one size are extended to share a batch."""
-        groups = defaultdict(list)
+        kinds: dict[tuple[tuple[int, ...], int], dict[int, Size]] = defaultdict(dict)
         for index, (image, size) in enumerate(zip(images, sizes, strict=True)):
-            scales = self._scales(shape_of(image[None]), size)
-            groups[scales, len(image), tuple(math.ceil(side / SIZE_STEP) for side in size_of(image))].append(index)
-
+            kinds[self._scales(shape_of(image[None]), size), len(image)][index] = canvas_for(size_of(image), wrap)
+        groups = (
+            (scales, *group)
+            for (scales, _), needed in kinds.items()
+            for group in shared_canvases(needed, CPU_CALL if self.device.type == "cpu" else GPU_CALL).items()
+        )
         results = {}
-        for (scales, *_), members in groups.items():
-            heights, widths = zip(*(size_of(images[index]) for index in members), strict=True)
-            canvas = canvas_for((max(heights), max(widths)), wrap)
+        for scales, canvas, members in groups:
             count, scale = self._batch(canvas), math.prod(scales)
             for batch in (members[first : first + count] for first in range(0, len(members), count)):
                 pictures = (self._placed(images[index])[None] for index in batch)
@@ -233,22 +235,6 @@ def canvas_for(size: Size, wrap: bool) -> Size:
 def on_canvas(read: Read, size: Size, canvas: Size, wrap: bool) -> Read:
     """Without the margin a flat colour gets a rim. Repeating the edge pixel in place of a mirror costs 0.3 dB."""
     return extended(read, size, margin(wrap), canvas, "wrap" if wrap else "symmetric")
-
-
-def in_batches(frames: Iterator[Tensor], count: int, run: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
-    """Runs `count` frames at a time, less those that repeat the frame before."""
-    previous: Tensor | None = None
-    results: list[Tensor] = []
-    while batch := list(islice(frames, count)):
-        pairs = zip([previous, *batch], batch, strict=False)
-        changed = [before is None or not torch.equal(before, frame) for before, frame in pairs]
-        new = [frame[None] for frame in compress(batch, changed)]
-        results = [*results[-1:], *(run(joined(new, 0)) if new else ())]
-        index = len(results) - len(new) - 1
-        for is_new in changed:
-            index += is_new
-            yield results[index]
-        previous = batch[-1]
 
 
 def counting(progress: Progress, total: int) -> Callable[[float], None]:

@@ -2,7 +2,7 @@
 
 python tests/benchmarks/engine.py tiles FOLDER   # tiles of 128 against the whole, on a test set and a sky
 python tests/benchmarks/engine.py stream MODEL WIDTH HEIGHT SCALE   # MODEL may be "trivial"
-python tests/benchmarks/engine.py icons MODEL
+python tests/benchmarks/engine.py icons MODEL SMALLEST LARGEST CHANNELS
 """
 
 import random
@@ -54,28 +54,22 @@ def stream(model, width, height, scale):
 
 
 def icon(side, channels):
-    """Noise, in a disc if there is alpha."""
+    """Noise, in a disc that no other icon shares if there is alpha."""
     line = torch.linspace(-1, 1, side)
-    disc = ((0.9 - torch.hypot(line, line[:, None])) * side / 2).clamp(0, 1)
+    disc = ((0.8 + 0.2 * torch.rand(1) - torch.hypot(line, line[:, None])) * side / 2).clamp(0, 1)
     return torch.cat([torch.rand(3, side, side), disc[None]])[:channels]
 
 
-def icons(model):
-    engine, choose = Engine(model), random.Random(0).randint
-    engine.upscale(icon(64, 4)[None], (128, 128))
-    cases = {"16": [16] * 500, "32": [32] * 500, "16 to 48": [choose(16, 48) for _ in range(500)]}
-    for name, sides in cases.items():
-        side = round(sum(side**2 for side in sides) ** 0.5)
-        for channels in (3, 4):
-            times = []
-            for images in ([icon(side, channels) for side in sides], [icon(side, channels)]):
-                start = time.perf_counter()
-                engine.each(images, [(4 * image.shape[1],) * 2 for image in images])[-1].cpu()
-                times.append(time.perf_counter() - start)
-            many, one = times
-            print(
-                f"500 of side {name}, {channels} channels: {many:.2f} s; as one picture {one:.2f} s; {many / one:.2f}x"
-            )
+def icons(model, smallest, largest, channels):
+    engine, choose, times = Engine(model), random.Random(0).randint, []
+    engine.upscale(icon(64, 4)[None], (256, 256))
+    sides = [choose(int(smallest), int(largest)) for _ in range(500)]
+    for case in (sides, [round(sum(side**2 for side in sides) ** 0.5)]):
+        images = [icon(side, int(channels)) for side in case]
+        start = time.perf_counter()
+        engine.each(images, [(4 * side, 4 * side) for side in case])[-1].cpu()
+        times.append(time.perf_counter() - start)
+    print(f"500 icons: {times[0]:.2f} s; one picture of their area: {times[1]:.2f} s; {times[0] / times[1]:.2f} times")
 
 
 if __name__ == "__main__":

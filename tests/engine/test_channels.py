@@ -52,3 +52,13 @@ def test_level_alpha_is_kept_and_costs_no_pass():
     result = engine.upscale(torch.full((1, 4, 8, 8), 0.4), (16, 16))
     assert len(calls) == 1
     assert (result[0, 3] - 0.4).abs().max() < 1e-6
+
+
+def test_pictures_with_one_outline_share_its_pass():
+    engine, batches = Engine(tiny_network(), device="cpu", backend="reference"), []
+    images = torch.rand(5, 4, 8, 8, generator=torch.Generator().manual_seed(0))
+    images[0, 3], images[3, 3], images[4, 3] = 1, images[2, 3], images[1, 3]
+    expected = torch.cat([engine.upscale(image[None], (16, 16)) for image in images])
+    engine.network.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    torch.testing.assert_close(engine.upscale(images, (16, 16)), expected, atol=2e-5, rtol=0)
+    assert batches == [5, 2]
