@@ -74,5 +74,6 @@ def main() -> None:
     # Full collections of torch's many objects, as it loads and at exit, would add half a second to every run.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
     status = run()
-    gc.freeze()
+    if "triton" not in sys.modules:  # it reports as leaks the objects that are not collected at exit
+        gc.freeze()
     sys.exit(status)

@@ -61,7 +61,7 @@ class Engine:
         else:
             self.name = type(model).__name__
         self.network = model.to(self.device)
-        self.context = 0 if isinstance(self.network, HiMamba) else windows.context(self.network)
+        self.context = 0 if isinstance(self.network, HiMamba) else self.network.context
         self._runner = Runner(self.network, self.name, self.device, self.ops, ensemble)
 
     @cached_property
