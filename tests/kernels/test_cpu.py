@@ -1,9 +1,14 @@
+import os
+import subprocess
+import sys
+
 
 import pytest
 import torch
 from torch import nn
 
 from himamba_cli.kernels.cpu import CpuBackend
+from himamba_cli.kernels.cpu.simd import AVX512
 from himamba_cli.kernels.layers import Fusion, GatedFFN, Mixer
 from himamba_cli.kernels.reference import REFERENCE
 from himamba_cli.models.himamba import DIRECTIONS
@@ -109,3 +114,11 @@ def test_scan(shape, direction):
 def test_features_of_the_wrong_width_never_reach_a_kernel():
     with pytest.raises(ValueError, match="expected"):
         CpuBackend().gated_ffn(torch.zeros(1, 2, 2, 8), GatedFFN(16, 16))
+
+
+@pytest.mark.skipif(not AVX512, reason="the tests above already ran the portable code")
+def test_the_portable_code_for_processors_without_avx512():
+    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "mixer or gated_ffn or conv or stem"]
+    run = subprocess.run(command, env=os.environ | haswell, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout

@@ -70,10 +70,9 @@ def front_scratch(memory: Memory, front: Front, length: int, run: int) -> FrontS
 
 def front_backward_scratch(memory: Memory, weights: tuple[Tensor, ...], length: int, half: bool) -> FrontBackward:
     into, taps = weights[1], weights[3]
-    rings = (memory.ring(length, width) for width in into.shape)
-    return FrontBackward(
-        memory.holding(into.T, half), memory.holding(taps.flip(0)), *rings, memory.rows(length, into.shape[1])
-    )
+    channels, wide = into.shape
+    turned = memory.holding(into.T, half), memory.holding(taps.flip(0))
+    return FrontBackward(*turned, memory.ring(length, channels), memory.ring(length, wide), memory.rows(length, wide))
 
 
 @step

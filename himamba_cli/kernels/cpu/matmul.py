@@ -10,7 +10,6 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from himamba_cli.kernels.cpu.rows import Rows, columns, load, part, pointer, store
 from himamba_cli.kernels.cpu.simd import (
@@ -23,6 +22,7 @@ from himamba_cli.kernels.cpu.simd import (
     VECTOR,
     broadcast,
     call,
+    intrinsic,
     kernel,
     splat,
     step,

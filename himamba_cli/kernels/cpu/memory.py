@@ -101,10 +101,11 @@ def in_parallel(kernel: Callable[..., None], calls: Sequence[tuple[Any, ...]]) -
             others.append(_pool(os.getpid()).submit(kernel, *args))
         if calls:
             kernel(*calls[0])
-    finally:
+        for other in others:
+            other.result()
+    except BaseException:
         wait(others)  # even after Ctrl-C: they write to memory that the caller is about to free
-    for other in others:
-        other.result()
+        raise
 
 
 class Operation(Protocol):

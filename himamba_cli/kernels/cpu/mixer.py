@@ -272,7 +272,7 @@ def _scratch(memory: Memory, w: Core, run: int, sharing: tuple[int, ...], states
     """`sharing` numbers the buffer of each stage that has the inner width."""
     inner = [memory.rows(run, w.rates.width) for _ in range(max(sharing) + 1)]
     rest = memory.rows(run, w.select.width), memory.rows(run, w.out.width), memory.rows(states, w.rates.width)
-    return Scratch(*(inner[index] for index in sharing), *rest)
+    return Scratch._make([*(inner[index] for index in sharing), *rest])
 
 
 class FusedMixer:
@@ -322,7 +322,7 @@ class FusedMixer:
         memory, dx = Memory(), new_tensor(*features.shape)
         grids = tuple(grid(x, self.direction) for x in (features, dy, dx))
         v, w = front_weights(memory, weights, self.half), _core(memory, weights, self.half)
-        back = Core(*(memory.holding(matrix.T, self.half) for matrix in weights[FRONT : FRONT + 4]), *w[4:])
+        back = Core._make([*(memory.holding(matrix.T, self.half) for matrix in weights[FRONT : FRONT + 4]), *w[4:]])
         length, count, calls, gradients = grids[0].length, w.rates.height, [], []
         for band in bands(len(features), features.shape[:3].numel()):
             s = _scratch(memory, w, length, tuple(range(9)), (length + 1) * count)

@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from himamba_cli.kernels.cpu.simd import F32, FLOATS, I32, INTEGERS, LANES, VECTOR, broadcast, call, step
+from himamba_cli.kernels.cpu.simd import F32, FLOATS, I32, INTEGERS, LANES, VECTOR, broadcast, call, intrinsic, step
 
 
 class Rows(NamedTuple):
@@ -92,7 +91,7 @@ def _store_edge(builder: ir.IRBuilder, x: ir.Value, row: ir.Value, column: ir.Va
 # `load` and `store` take whole vectors, so they are for padded rows; the `_edge` forms stop at the width.
 load = _reader(VECTOR, lambda b, *at: b.load(pointer(b, *at), align=4))
 load_edge = _reader(VECTOR, _load_edge)
-load_one = _reader(types.float32, lambda b, *at: b.load(pointer(b, *at, to=F32)))
+load_one = _reader(types.float32, lambda b, x, row, column: b.load(pointer(b, x, row, column, F32)))
 store = _writer(VECTOR, lambda b, x, row, column, value: b.store(value, pointer(b, x, row, column), align=4))
 store_edge = _writer(VECTOR, _store_edge)
 store_one = _writer(types.float32, lambda b, x, row, column, value: b.store(value, pointer(b, x, row, column, F32)))

@@ -15,11 +15,16 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+# Numba's stubs describe these as Python sees them, not as compiled code calls them.
+intrinsic: Any = numba.extending.intrinsic
+njit: Any = numba.njit
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 AVX512 = "+avx512dq" in _FEATURES
-BFLOAT16 = AVX512 and "+avx512bf16" in _FEATURES
+# Xeons with AMX have the bfloat16 dot product too, but run it at half the speed of float32.
+BFLOAT16 = AVX512 and "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES
 LANES = 16 if AVX512 else 8
 LOG2E = 1.4426950408889634
 
@@ -35,12 +40,12 @@ def kernel(function: Callable[..., None]) -> Any:
     """Compiled for Python's threads to call, and cached on disk."""
     # Numba notices changes to a kernel's own file only, not to the files of what it calls.
     function.__qualname__ += "_" + _SOURCES.hexdigest()[:8]
-    return numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    return njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
 
 
 def step(function: Callable[..., Any]) -> Any:
     """Compiled as part of the kernels that call it: once, and not again for each constant argument."""
-    compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    compiled = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
     template = compiled.get_call_template
     compiled.get_call_template = lambda args, keywords: template([types.unliteral(arg) for arg in args], keywords)
     return compiled
@@ -79,7 +84,10 @@ def _define(function: Callable[..., Any], build: Callable[..., ir.Value], arity:
         ]
         return build(builder, *vectors)
 
-    typers = {1: lambda a: VECTOR if a == VECTOR else None, 2: lambda a, b: VECTOR if VECTOR in (a, b) else None}
+    typers: dict[int, Any] = {
+        1: lambda a: VECTOR if a == VECTOR else None,
+        2: lambda a, b: VECTOR if VECTOR in (a, b) else None,
+    }
     type_callable(function)(lambda context: typers[arity])
     mixed = [(VectorType, types.Number), (types.Number, VectorType)] if arity == 2 else []
     for signature in [(VectorType,) * arity, *mixed]:
