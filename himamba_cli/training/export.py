@@ -13,6 +13,7 @@ from himamba_cli.training.recipe import LossSettings, Recipe
 from himamba_cli.training.recipe_files import PLACES
 from himamba_cli.training.sources import DATA_SETS
 
+PRIVATE = (*PLACES, "data.pairs", "clips.listed", "clips.without")
 CARD = """\
 ---
 library_name: himamba
@@ -87,5 +88,5 @@ def public_recipe(recipe: Recipe) -> str:
     for name, table in tables.items():
         if isinstance(table, dict) and table:
             lines += ["", f"[{name}]"]
-            lines += [f"{key} = {written(x, f'{name}.{key}' in (*PLACES, 'data.pairs'))}" for key, x in table.items()]
+            lines += [f"{key} = {written(x, f'{name}.{key}' in PRIVATE)}" for key, x in table.items()]
     return "\n".join(lines).strip()

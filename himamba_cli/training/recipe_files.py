@@ -25,7 +25,7 @@ def load_recipe(name: str | Path, settings: Sequence[str] = (), data: Sequence[P
     for setting in settings:
         _lay_over(tables, _with_places(_setting(setting, tables), Path()))
     if data:
-        _lay_over(tables, {"data": {"pictures": [str(place.expanduser().resolve()) for place in data]}})
+        _lay_over(tables, _with_places({"data": {"pictures": [str(place) for place in data]}}, Path()))
     try:
         return Recipe.model_validate(_without_blanks(tables))
     except ValidationError as error:
@@ -107,10 +107,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> Tables:
 def _parse(text: str) -> Tables:
     def as_typed(string: re.Match[str]) -> str:
         """TOML would refuse "C:\\data", and find a line break in "data\\new"."""
+        if string[0].isspace():  # a no-break space, pasted from a web page
+            return " "
         escaped_properly = "\\" not in re.sub(r"\\\\|\\u[0-9a-fA-F]{4}", "", string[0])
         return string[0] if escaped_properly or string[0][0] != '"' else string[0].replace("\\", "/")
 
-    strings_and_comments = r"""#.*|'[^'\n]*'|"[^"\n]*\""""
+    strings_and_comments = r"""\xa0|#.*|'[^'\n]*'|"[^"\n]*\""""
     return _lowered(tomllib.loads(re.sub(strings_and_comments, as_typed, "\n".join(text.splitlines()))))
 
 

@@ -25,6 +25,7 @@ def test_a_bundled_recipe_is_found_from_any_folder(name, tmp_path, monkeypatch):
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.replace("\n", "\r").encode(),
         TEXT.encode("utf-16"),
+        TEXT.replace(" = ", "\xa0=\xa0").encode(),
         TEXT.replace("new/", ".\\new\\").encode(),
         TEXT.replace("new/", "new\\\\").encode(),
         TEXT.replace('"new/été"', "'new\\été\\'").encode(),
