@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 
-
 import pytest
 import torch
 from torch import nn
