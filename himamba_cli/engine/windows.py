@@ -24,10 +24,6 @@ class Frame(NamedTuple):
     showings: int  # how many times in a row it comes
 
 
-def context(network: TemporalNetwork) -> int:
-    return network.context
-
-
 def windowed(network: TemporalNetwork, frames: Iterable[Tensor], run: Run) -> Iterator[Tensor]:
     """One result for each (channels, height, width) frame, in order."""
     for _, shot in groupby(_distinct(iter(frames)), attrgetter("shot")):
