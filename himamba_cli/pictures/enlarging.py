@@ -35,8 +35,8 @@ def enlarge(
 def strips_of(engine: Engine, loaded: Loaded, wrap: bool, progress: Callable[[int], object]) -> Iterator[np.ndarray]:
     for index, page in enumerate(loaded.pages):
         frames, precise = loaded.frames(index), page.depth > 8
-        if page.delays and not (wrap or precise):
-            for frame in engine.frames(map(to_tensor, frames), page.size):
+        if page.delays and not wrap:
+            for frame in engine.frames(map(to_tensor, frames), page.size, precise=precise):
                 progress(frames[0].width * frames[0].height)
                 yield to_samples(frame, page.depth)
             continue

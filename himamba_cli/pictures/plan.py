@@ -140,7 +140,7 @@ def make_job(item: Input, file: Path | None, settings: Settings, fingerprint: st
     source = item.source
     name, path = (str(source), source) if isinstance(source, Path) else (STANDARD_INPUT, Path("stdin"))
     picture = open_picture(source, name)
-    format = settings.format or (BY_SUFFIX[file.suffix.lower()] if file else picture.format)
+    format = settings.format or (format_named(file.suffix or file.name) if file else picture.format)
     pages = fitting.output_pages(picture, format, settings, name)
     quality = fitting.quality_for(picture, format, settings)
     shapes = [(page.size, page.depth) for page in pages]

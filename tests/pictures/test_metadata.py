@@ -288,3 +288,18 @@ def test_a_map_stays_in_its_place(convert, tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", smooth(), extratags=tags)
     with tifffile.TiffFile(convert(tmp_path / "a.tif")) as result:
         assert [result.pages[0].tags[tag].value for tag in (33550, 33922)] == [(5, 10, 0), (2, 4, 0, 500, 900, 0)]
+        assert "shape" not in result.pages[0].description
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".heic", ".webp", ".avif", ".bmp"])
+def test_a_grey_profile_is_kept_or_applied(convert, tmp_path, suffix):
+    linear = matrix_profile(PRIMARIES[1], 1.0, grey=True)
+    output = convert(save(tmp_path / "a.png", np.full((16, 16, 1), 55, np.uint8), icc_profile=linear), suffix)
+    assert np.abs(as_srgb(output) - 128).max() <= 1
+
+
+def test_a_bmp_with_a_profile_is_read_with_it(convert, tmp_path):
+    rows = bytes([80, 100, 200] * 16)
+    header = struct.pack("<IiiHHII16x16x4s48xIII4x", 124, 4, 4, 1, 24, 0, 48, b"DEBM", 0, 124 + 48, len(P3))
+    (tmp_path / "a.bmp").write_bytes(struct.pack("<2sI4xI", b"BM", 186 + len(P3), 138) + header + rows + P3)
+    assert np.abs(as_srgb(convert(tmp_path / "a.bmp")) - (215, 93, 73)).max() <= 1

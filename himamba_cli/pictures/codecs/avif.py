@@ -83,10 +83,11 @@ def write(file: BinaryIO, output: Output) -> None:
     (page,), rows = output.pages, output.rows
     grey = rows.channels == 1 and page.depth == 8
     colour = page.metadata.colour
+    profile = b"" if colour.hdr else colour.profile(grey)
     if page.delays or grey or (page.depth == 8 and output.quality is not None):
-        coded = encode_with_pillow(output, colour.profile(grey))
+        coded = encode_with_pillow(output, profile)
     else:
-        coded = encode_with_libvips(output, colour.profile(grey))
+        coded = encode_with_libvips(output, profile)
     if colour.hdr and colour.cicp:
         set_code_points(coded, *colour.cicp, lossless=output.quality is None)
     if page.delays and page.plays:

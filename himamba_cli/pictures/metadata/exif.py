@@ -1,5 +1,6 @@
 """EXIF: the camera's tags stay, and those that describe the old pixels go."""
 
+import re
 import struct
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -13,10 +14,12 @@ ORIENTATION, X_RESOLUTION, Y_RESOLUTION, RESOLUTION_UNIT = 274, 282, 283, 296
 XMP, IPTC, PHOTOSHOP, ICC = 700, 33723, 34377, 34675
 INCHES = {2: 1, 3: 2.54}
 # Sizes, sample layout, compression, and pointers to pixels and previews; then blocks that are carried on their own.
-STORAGE = {*range(254, 269), 273, *range(277, 282), 284, *range(288, 294), 301, *range(317, 348), *range(512, 533)}
+STORAGE = {*range(254, 269), 273, *range(277, 282), 284, *range(288, 294), 317, *range(320, 348), *range(512, 533)}
 STORAGE |= {37724, 50255, *range(0x5000, 0x5114), XMP, IPTC, PHOTOSHOP, ICC}
 # Sizes, and places counted in pixels: bits a pixel, subject area and location, sensor pixels an inch.
 OLD_PIXELS = {40962, 40963, 37122, 37396, 41492, 41486, 41487, 41488}
+DESCRIPTION = 270
+DESCRIBES_SHAPE = re.compile(rb'\{"shape":|<\?xml.{0,1000}<OME', re.DOTALL)  # as tifffile and microscopes write it
 GEO_SCALE, GEO_TIE_POINTS, GEO_MATRIX, GEO_KEYS = 33550, 33922, 34264, 34735
 APPLE = b"Apple iOS\0"
 APPLE_TAGS = {17: attachments.MOTION_CLIP, 33: None, 48: None}  # the Live Photo's key; HDR headroom and gain
@@ -55,6 +58,8 @@ class Exif:
         self, dpi: tuple[float, float] | None, down: float, across: float, orientation: int, dropped: set[str]
     ) -> "Exif":
         root = self.root.without(STORAGE | {ORIENTATION})
+        if DESCRIBES_SHAPE.match(root.blob(DESCRIPTION, self.order)):
+            del root.tags[DESCRIPTION]
         if (root.tags.keys() | root.children.keys()) <= {X_RESOLUTION, Y_RESOLUTION, RESOLUTION_UNIT}:
             return Exif()
         if dpi:
