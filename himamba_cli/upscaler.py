@@ -88,7 +88,7 @@ class Upscaler(Engine):
         precise = pixels.dtype == torch.uint16 if precise is None else precise
         result = self.upscale(images.float() / peak, size, wrap=wrap, precise=precise)
         result = result if peak == 1 else result.mul_(peak).round_()
-        return result.to(pixels.device, pixels.dtype)[(0,) * (4 - pixels.ndim)]
+        return result.to(pixels.device).to(pixels.dtype)[(0,) * (4 - pixels.ndim)]
 
 
 def peak_of(pixels: Tensor) -> int:

@@ -1,5 +1,7 @@
 """Where the network runs, and how much memory it may use there."""
 
+import math
+
 import psutil
 import torch
 
@@ -31,6 +33,11 @@ def working_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (torch.cuda.mem_get_info(device)[0] + cached) * 2 // 5
     return min(psutil.virtual_memory().available // 3, MOST_MAIN_MEMORY)
+
+
+def fatal_memory(device: torch.device) -> float:
+    """Bytes that must not even be tried: where a GPU raises an error, main memory may get the process killed."""
+    return math.inf if device.type == "cuda" else psutil.virtual_memory().available
 
 
 def is_out_of_memory(error: Exception) -> bool:

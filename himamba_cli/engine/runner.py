@@ -1,13 +1,12 @@
 """Running the network on RGB tiles: within memory, in all eight orientations if asked, and never to a NaN."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from himamba_cli.engine.device import is_out_of_memory, working_memory
+from himamba_cli.engine.device import fatal_memory, is_out_of_memory, working_memory
 from himamba_cli.engine.graphs import Graphs
 from himamba_cli.engine.rows import collected, rows_of
 from himamba_cli.engine.tiling import OVERLAP, SMALLEST_TILE, split_by_area, tiled
@@ -38,8 +37,9 @@ class Runner:
         self.grid: int = min(getattr(network.config, "region", 4), OVERLAP)
         self.graphs = Graphs(device) if device.type == "cuda" and not network.temporal else None
         self.memory = working_memory(device)
-        self.affordable = self.memory // ops.bytes_per_pixel(network.config.channels)
-        self.too_many = math.inf  # the pixels that last ran out of memory
+        pixel_bytes = ops.bytes_per_pixel(network.config.channels)
+        self.affordable = self.memory // pixel_bytes
+        self.too_many = fatal_memory(device) / pixel_bytes  # pixels; lowered whenever memory runs out
 
     @cached_property
     def precise_ops(self) -> Backend:

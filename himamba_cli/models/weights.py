@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from pydantic import ValidationError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
@@ -45,7 +45,7 @@ def load_weights(path: str | Path) -> Network:
         with at_most(header.parameters), torch.random.fork_rng(devices=[]):
             network = build(header.architecture, header.config)
         check_limits(network.config)
-        tensors = load_file(path)
+        tensors = load(Path(path).read_bytes())
         if shapes(tensors) != shapes(network.state_dict()):
             raise ValueError(MISMATCH)
     except (ValueError, RuntimeError, ArithmeticError, TypeError) as error:

@@ -61,6 +61,13 @@ def test_tiles_follow_free_memory(monkeypatch):
     assert not refused
 
 
+def test_a_whole_picture_that_cannot_fit_is_not_tried(monkeypatch):
+    monkeypatch.setattr(runner, "fatal_memory", lambda _: 5_000_000)
+    engine, refused = limited(10_000, on_a_cpu, tile=0)
+    torch.testing.assert_close(engine.upscale(IMAGES, (300, 340)), EXPECTED)
+    assert not refused
+
+
 def test_an_overflow_in_half_precision_is_done_again_in_full():
     engine = Engine(trivial_network(), device="cpu", backend="reference")
     engine.network.register_forward_hook(lambda _, inputs, result: result if inputs[2].precise else result * torch.nan)
