@@ -41,7 +41,7 @@ def distinct(masks: Tensor, wanted: list[bool]) -> tuple[list[int], list[int]]:
     """Which of the wanted masks repeat no other, and each mask's place among those. Icons often share an outline."""
     places: dict[bytes, int] = {}
     keys = [mask.tobytes() if is_wanted else b"" for mask, is_wanted in zip(masks.cpu().numpy(), wanted, strict=True)]
-    chosen = []
+    chosen: list[int] = []
     for index, key in enumerate(keys):
         if key and key not in places:
             places[key] = len(chosen)
