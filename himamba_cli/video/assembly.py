@@ -16,7 +16,7 @@ from himamba_cli.video.muxing import MUXERS, Track
 from himamba_cli.video.planning import Plan
 from himamba_cli.video.segments import Segment, joined
 from himamba_cli.video.side_data import add_heir
-from himamba_cli.video.source import faulty
+from himamba_cli.video.source import Size, faulty
 from himamba_cli.video.survey import REORDERING, skip_to
 
 PRIMING = Fraction(1, 20)  # seconds of sound before the start that a decoder needs
@@ -82,16 +82,16 @@ def assemble(plan: Plan, segments: Sequence[Segment], path: Path) -> None:
             for old in sorted(container.streams, key=lambda stream: plan.ways.get(stream.index) == streams.ATTACH):
                 if old.index == source.stream:
                     video = Track(_add_video(output, plan))
+                    if not strip:  # Sony's is in a data track
+                        video.stream.metadata.update(
+                            ("timecode", s.metadata["timecode"]) for s in container.streams if "timecode" in s.metadata
+                        )
                     muxing.label(video.stream, old, strip=strip, unchanged=False)
                 elif way := plan.ways.get(old.index):
                     new, convert = streams.add_stream(output, old, way, source.survey.first_packets.get(old.index, []))
                     muxing.label(new, old, strip=strip, unchanged=whole and way == streams.COPY)
-                    if streams.codec_name(old) == "dvd_subtitle" and b"size:" not in (
-                        old.codec_context.extradata or b""
-                    ):
-                        # Or players would place them as if they had been drawn for the larger picture.
-                        canvas = b"size: %dx%d\n" % source.size[::-1]
-                        new.codec_context.extradata = canvas + (old.codec_context.extradata or b"")
+                    if old.type == "subtitle" and streams.codec_name(old) == "dvd_subtitle":
+                        _state_canvas(new, source.size)
                     carried[old.index] = Track(new), convert
             output.start_encoding()
             _interleave(plan, container, part, segments, video, carried)
@@ -141,6 +141,13 @@ def _interleave(
     for track, convert in carried.values():
         track.write(convert(None))
     write_video(float("inf"))
+
+
+def _state_canvas(subtitles: Stream, size: Size) -> None:
+    """Or players would place a DVD's subtitles as if they had been drawn for the larger picture."""
+    header = subtitles.codec_context.extradata or b""
+    if b"size:" not in header:
+        subtitles.codec_context.extradata = b"size: %dx%d\n" % size[::-1] + header
 
 
 def _trim_padding(packet: av.Packet) -> None:

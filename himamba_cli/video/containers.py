@@ -38,7 +38,8 @@ def open_input(path: Path) -> InputContainer:
         raise HimambaError(f"{path}: {'not a file' if path.exists() else 'no such file'}")
     if not path.stat().st_size:
         raise HimambaError(f"{path}: the file is empty")
-    options = {"protocol_whitelist": "file", "format_whitelist": DEMUXERS, "fflags": "-genpts", "scan_all_pmts": "1"}
+    options = {"protocol_whitelist": "file", "format_whitelist": DEMUXERS, "fflags": "-genpts"}
+    options |= {"scan_all_pmts": "1", "fix_teletext_pts": "0"}
     try:
         container = av.open(local(path), container_options=options, metadata_errors="surrogateescape")
         if container.format.name != "mpeg":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import av
 from av.container import InputContainer
-from av.stream import Stream
+from av.stream import AttachmentStream, Disposition, Stream
 
 from himamba_cli.errors import HimambaError, UsageError
 from himamba_cli.video import muxing, streams
@@ -71,7 +71,7 @@ class Unfit(Exception):
 def make_plan(source: Source, request: Request, output: Path | None) -> Plan:
     """`output` may be a folder. Without a name from the user, the input's kind of container is kept if it can be."""
     notes = _notes_on_layers(source)
-    named = output is not None and not output.is_dir()
+    named = output is not None and bool(output.suffix) and not output.is_dir()
     if output is None or not named:
         output = (output or source.path.parent) / source.path.name
     elif output.suffix.lower() not in MUXERS:
@@ -133,11 +133,8 @@ def _plan_for(source: Source, request: Request, container: InputContainer, outpu
         what = f"stream {stream.index} ({_kind(stream)})"
         possible = streams.ways_to_carry(stream, muxer, decode_sound)
         way = next((way for way in possible if _holds(source, suffix, stream, way)), None)
-        if (
-            way is None
-            and stream.type not in ("data", "unknown")
-            and codec_name(stream) + stream.type != "unknownaudio"
-        ):
+        # Refusing helps only if some container would take the stream, and none takes one that has no decoder.
+        if way is None and (stream.codec_context or stream.type == "attachment"):
             raise Unfit(what)
         if way is None:
             notes.append(f"{what} cannot be copied into {suffix} and is left out")
@@ -159,21 +156,22 @@ def _plan_for(source: Source, request: Request, container: InputContainer, outpu
 
 def _is_incidental(stream: Stream, source: Source, request: Request) -> bool:
     """Muxers write timecode and chapter tracks anew, a disc's navigation is void, and telemetry holds places."""
-    silent = stream.index not in source.survey.first_packets
+    packets = source.survey.first_packets.get(stream.index, [])
     if stream.type in ("data", "unknown"):
-        return silent or request.strip or "timecode" in stream.metadata or codec_name(stream) == "dvd_nav_packet"
-    if stream.disposition & av.stream.Disposition.timed_thumbnails:
+        is_timecode = "timecode" in stream.metadata and len(packets) == 1
+        return not packets or request.strip or is_timecode or codec_name(stream) == "dvd_nav_packet"
+    if stream.disposition & Disposition.timed_thumbnails:
         return True
-    return silent and isinstance(stream, av.AudioStream) and not (stream.codec_context and stream.rate)
+    return not packets and isinstance(stream, av.AudioStream) and not (stream.codec_context and stream.rate)
 
 
 def _kind(stream: Stream) -> str:
-    if stream.type == "attachment" or is_cover(stream):
-        return (
-            f"attachment {stream.metadata.get('filename', '')}".strip() if stream.type != "video" else "cover picture"
-        )
+    if is_cover(stream):
+        return "cover picture"
+    if isinstance(stream, AttachmentStream):
+        return f"attachment, {stream.name}"
     name = codec_name(stream)
-    if name in ("unknown", "bin_data"):
+    if name in ("none", "bin_data"):
         name = stream.metadata.get("handler_name", name).strip()
     return f"{stream.type}, {name}"
 
@@ -207,7 +205,7 @@ def _holds(source: Source, suffix: str, stream: Stream, way: str) -> bool:
     if MUXERS[suffix] == "mpegts":
         on_discs_only = name.startswith(("pcm_bluray", "hdmv_"))
         return way == COPY and bool(IN_TRANSPORT_STREAMS.fullmatch(name)) and not (on_discs_only and suffix == ".ts")
-    if stream.type == "data" and name == "unknown":
+    if stream.type == "data" and name == "none":
         return False
     packets = source.survey.first_packets.get(stream.index, [])
     with suppress(av.FFmpegError, ValueError), _rehearse(suffix, {}, False, (stream, way, packets)) as written:

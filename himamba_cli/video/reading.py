@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
+from itertools import dropwhile
 from pathlib import Path
 
 import av
@@ -102,7 +103,9 @@ def _decoded(source: Source, entry: int | None, since: int | None) -> Iterator[a
             # Broadcast streams seek by decoding time, and to any packet.
             early = int(2 / source.tick) if is_broadcast(container) else 0
             container.seek((entry - early) // step, stream=stream)
-        packets = (packet for packet in Packets(container) if packet.stream_index == source.stream and packet.size)
+        packets: Iterator[av.Packet] = (p for p in Packets(container) if p.stream_index == source.stream and p.size)
+        if source.survey.keyframes:
+            packets = dropwhile(lambda packet: not packet.is_keyframe, packets)
         torn_ends, started = is_broadcast(container), False
         last = entry or source.zero
         final = int(source.times[-1]) - NEIGHBOURS * source.period

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from math import ceil
 from pathlib import Path
+from statistics import mode
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -15,7 +17,7 @@ from av.stream import Disposition
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.video import pixels
-from himamba_cli.video.containers import clock, file_start, open_input, outline
+from himamba_cli.video.containers import clock, file_start, is_broadcast, open_input, outline
 from himamba_cli.video.fields import Frame
 from himamba_cli.video.pixels import UNSPECIFIED, Coding, Layout
 from himamba_cli.video.survey import Survey, survey
@@ -49,7 +51,7 @@ class Source:
     tags: tuple[int, int, int]  # matrix, primaries and transfer, as stated
     interlaced: bool
     field_order: str  # for codecs whose frames do not tell: tff or bff; otherwise auto
-    side_data: dict[str, bytes]  # of the first frame
+    side_data: dict[str, bytes]  # of the first keyframe
     description: str
     salvage: bool
 
@@ -120,19 +122,32 @@ def _main_stream(path: Path, container: InputContainer) -> av.VideoStream:
     return stream
 
 
-def _sample_frames(stream: av.VideoStream, found: Survey) -> list[tuple[av.VideoFrame, Fraction]]:
-    """A frame of each size and scan that the sampled keyframes show, with its pixel shape."""
-    decoder, kinds = decoder_of(stream), dict[object, tuple[av.VideoFrame, Fraction]]()
-    stated_size, stated_shape = (stream.height, stream.width), stream.sample_aspect_ratio
-    decoder.flags2 |= av.codec.context.Flags2.show_all
-    for packet in found.samples[: 1 if decoder.codec.intra_only else None]:
-        with suppress(av.FFmpegError):
-            for frame in decoder.decode(packet) + decoder.decode(None):
-                size = frame.height, frame.width
-                shape = stated_shape if size == stated_size else decoder.sample_aspect_ratio
-                kinds.setdefault((size, frame.interlaced_frame), (frame, shape or Fraction(1)))
+class Sample(NamedTuple):
+    frame: av.VideoFrame
+    pixel_shape: Fraction
+    packets: int  # that it took: two where each field is a packet, as from camcorders
+
+
+def _sample(decoder: av.VideoCodecContext, packets: list[av.Packet]) -> Sample | None:
+    for count in (1, 2):
         decoder.flush_buffers()
-    return list(kinds.values())
+        with suppress(av.FFmpegError):
+            for frame in (frame for packet in [*packets[:count], None] for frame in decoder.decode(packet)):
+                return Sample(frame, decoder.sample_aspect_ratio or Fraction(1), count if frame.interlaced_frame else 1)
+    return None
+
+
+def _samples(stream: av.VideoStream, found: Survey, broadcast: bool) -> list[Sample]:
+    """A container's word on the pixel shape outranks the codec's, for the size that it states."""
+    stated_size, stated_shape = (stream.height, stream.width), stream.sample_aspect_ratio
+    decoder, samples = decoder_of(stream), []
+    decoder.flags2 |= av.codec.context.Flags2.show_all
+    keyed = [packets for packets in found.samples if packets[0].is_keyframe] or found.samples
+    for packets in keyed[: 3 if decoder.codec.intra_only else None]:
+        if sample := _sample(decoder, packets):
+            stated = (sample.frame.height, sample.frame.width) == stated_size and not broadcast
+            samples.append(sample._replace(pixel_shape=stated_shape or Fraction(1)) if stated else sample)
+    return samples
 
 
 def _coding(frame: av.VideoFrame, description: str) -> Coding:
@@ -180,13 +195,13 @@ def probe(
         found = survey(path, stream, first, last, progress)
         if found.fault and not salvage:
             raise faulty(path, found.fault)
-        samples = _sample_frames(stream, found)
-        if not samples:
+        samples = _samples(stream, found, is_broadcast(container))
+        if not (samples and found.times):
             raise HimambaError(f"{path}: no frame of its video can be decoded; it is damaged or encrypted")
 
         tick = Fraction(1, stream.time_base.denominator * ceil(10_000 / stream.time_base.denominator))
         step = int(stream.time_base / tick)
-        times = np.unique(found.times) * step
+        times = np.unique(found.times)[:: mode(sample.packets for sample in samples)] * step
         period = int(np.median(np.diff(times))) if len(times) > 1 else round(1 / (stream.guessed_rate or 25) / tick)
         start_tick, end_tick = (None if time is None else ceil(time / tick) for time in (first, last))
         wanted = times[slice(*(None if t is None else times.searchsorted(t) for t in (start_tick, end_tick)))]
@@ -196,8 +211,12 @@ def probe(
 
         cropping = re.search(r"Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", description, re.IGNORECASE)
         crop = tuple(map(int, cropping.groups())) if cropping else (0, 0, 0, 0)
-        shapes = {_cropped(frame, crop): shape for frame, shape in samples}
-        frame = max((frame for frame, _ in samples), key=lambda frame: frame.height * frame.width)
+        sizes = [_cropped(sample.frame, crop) for sample in samples]
+        shapes = {
+            size: mode(sample.pixel_shape for sample, its in zip(samples, sizes, strict=True) if its == size)
+            for size in sizes
+        }
+        frame = max((sample.frame for sample in samples), key=lambda frame: frame.height * frame.width)
         field_order = _field_order(stream, frame)
         return Source(
             path=path,
@@ -216,9 +235,9 @@ def probe(
             crop=crop,
             coding=_coding(frame, description),
             tags=(frame.colorspace, frame.color_primaries, frame.color_trc),
-            interlaced=field_order != "auto" or samples[0][0].interlaced_frame,
+            interlaced=field_order != "auto" or mode(sample.frame.interlaced_frame for sample in samples),
             field_order=field_order,
-            side_data={kind.name: bytes(data) for kind, data in samples[0][0].side_data.items()},
+            side_data={kind.name: bytes(data) for kind, data in samples[0].frame.side_data.items()},
             description=description,
             salvage=salvage,
         )

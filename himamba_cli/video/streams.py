@@ -1,11 +1,14 @@
 """Carrying sound, subtitles, pictures and attachments into another container, as they are or without loss."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 
 import av
-from av.container import OutputContainer
+from av.container import InputContainer, OutputContainer
 from av.stream import Disposition, Stream
+
+from himamba_cli.video.containers import outline
 
 COPY, ATTACH = "copy", "attach"  # any other way to carry a stream is the name of an encoder
 
@@ -23,7 +26,9 @@ Convert = Callable[[av.Packet | None], Iterable[av.Packet]]  # None ends the str
 def codec_name(stream: Stream) -> str:
     if stream.codec_context:
         return stream.codec_context.codec.canonical_name
-    return (stream.type == "data" and stream.name) or "unknown"
+    assert isinstance(stream.container, InputContainer)
+    stated = re.search(r": \w+: (\w+)", outline(stream.container)[stream.index])
+    return stated[1] if stated else "none"
 
 
 def is_cover(stream: Stream) -> bool:
@@ -35,7 +40,7 @@ def ways_to_carry(stream: Stream, muxer: str, decode_sound: bool) -> list[str]:
     name = codec_name(stream)
     if is_cover(stream) and muxer in ("matroska", "webm"):
         return [ATTACH]
-    if isinstance(stream, av.AudioStream) and name != "unknown" and (decode_sound or name.startswith(PLAIN_SOUND)):
+    if isinstance(stream, av.AudioStream) and stream.codec_context and (decode_sound or name.startswith(PLAIN_SOUND)):
         decoded = stream.format.packed.name
         wide = "s32" if name.startswith(("pcm_s32", "pcm_u32")) else "s24"
         return [COPY, "pcm_{}le".format({"u8": "s16", "s32": wide, "flt": "f32", "dbl": "f64"}.get(decoded, decoded))]
@@ -52,7 +57,10 @@ def add_stream(
         return output.add_attachment(name, f"image/{kind}", bytes(first_packets[0])), lambda packet: []
     if way != COPY:
         return _add_sound(output, stream, way) if stream.type == "audio" else _add_subtitles(output, stream, way)
-    copy = output.add_stream_from_template(stream, opaque=True)
+    if stream.type == "subtitle" and not stream.codec_context:  # teletext
+        copy = output.add_mux_stream(codec_name(stream))
+    else:
+        copy = output.add_stream_from_template(stream, opaque=True)
     if isinstance(stream, av.VideoStream) and not is_cover(stream):
         if rate := stream.average_rate:
             copy.codec_context.framerate = rate  # type: ignore[attr-defined]

@@ -25,7 +25,7 @@ class Survey:
 
     times: array = field(default_factory=lambda: array("q"))  # of the frames
     keyframes: array = field(default_factory=lambda: array("q"))
-    samples: list[av.Packet] = field(default_factory=list)  # keyframes from all over the film
+    samples: list[list[av.Packet]] = field(default_factory=list)  # keyframes from all over, and the packet after each
     first_packets: dict[int, list[av.Packet]] = field(default_factory=dict)  # of each other stream
     seekable: bool = True  # whether a frame has the same time wherever decoding begins
     checksum: int = 0  # of the video's packets and their times
@@ -35,8 +35,10 @@ class Survey:
 
     def add_frame(self, packet: av.Packet) -> None:
         self.checksum = crc32(packet, self.checksum)
-        if packet.is_keyframe and len(self.keyframes) % self._stride == 0:
-            self.samples.append(duplicate(packet))
+        if self.samples and len(self.samples[-1]) == 1:
+            self.samples[-1].append(duplicate(packet))
+        if (packet.is_keyframe and len(self.keyframes) % self._stride == 0) or not self.samples:
+            self.samples.append([duplicate(packet)])
             if len(self.samples) > 2 * SAMPLED_KEYFRAMES:
                 self.samples, self._stride = self.samples[::2], self._stride * 2
         if not packet.is_discard:

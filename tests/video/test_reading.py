@@ -1,6 +1,7 @@
 import re
 from itertools import islice
 
+import av
 import films
 import numpy as np
 import pytest
@@ -111,6 +112,58 @@ def test_each_field_becomes_a_frame_in_the_right_order(video, tmp_path, name, or
     assert np.allclose(np.diff([time for time, *_ in films.frames(output)]), 0.02, atol=0.001)
     assert (np.diff(films.pictures(output, (4, 4)).mean((1, 2, 3))) > 5).tolist() == [True] * 11
     assert "progressive" in films.info(output)
+
+
+def camcorder_stream(fields):
+    """H.264 in which each field is a picture of its own, which x264 cannot write. Field n is flat at 30 + 15 n."""
+
+    def ue(number):
+        return f"{number + 1:b}".zfill(2 * (number + 1).bit_length() - 1)
+
+    def padded(bits):
+        return int(bits + "0" * (-len(bits) % 8), 2).to_bytes((len(bits) + 7) // 8)
+
+    def unit(kind, body):
+        return b"\0\0\0\1" + bytes([0x60 | kind]) + re.sub(b"\0\0(?=[\0-\3])", b"\0\0\3", body)
+
+    timing = "1" + "0000" + "1" + f"{1:032b}{50:032b}" + "1" + "0000"
+    sequence = b"\x4d\0\x1e" + padded(ue(0) * 2 + ue(2) + ue(1) + "0" + ue(0) * 2 + "0010" + timing + "1")
+    stream = unit(7, sequence) + unit(8, padded("11" + "00" + "111" + "000" + "111" + "000" + "1"))
+    for n in range(fields):
+        header = ue(0) + ue(7) + ue(0) + f"{n // 2:04b}1{n % 2}" + ("0" if n else ue(0) + "00") + ue(0)
+        stream += unit(1 if n else 5, padded(header + ue(25)) + bytes([30 + 15 * n] * 256 + [128] * 128) + b"\x80")
+    return stream
+
+
+def test_a_camcorder_that_stores_each_field_apart(video, tmp_path):
+    (tmp_path / "a.h264").write_bytes(camcorder_stream(12))
+    source = make(tmp_path / "a.mts", "-i", tmp_path / "a.h264", "-c copy -bsf setts=ts=N/50/TB")
+    assert (probe(source).frame_count, probe(source).rate) == (12, 25)
+    output = video(source).path
+    assert np.allclose(np.diff([time for time, *_ in films.frames(output)]), [0.02] * 11, atol=0.001)
+    assert (np.diff(films.pictures(output, (4, 4)).mean((1, 2, 3))) > 5).all()
+
+
+@pytest.mark.parametrize("codec", ["libx264 -x264-params open-gop=1", "libx265", "mpeg2video -bf 2"])
+def test_a_film_cut_inside_an_open_group_of_pictures(video, tmp_path, codec):
+    whole = make(tmp_path / "whole.mkv", LONG, f"-t 2 -g 14 -preset veryfast -c:v {codec}")
+    source = make(tmp_path / "a.mkv", "-ss 1.3 -i", whole, "-c copy")
+    films.assert_same_times(source, video(source).path)
+
+
+def test_teletext_stays_in_a_broadcast_recording(video, tmp_path):
+    page = b"\x10" + (b"\x02\x2c" + b"page" * 11) * 3
+    with av.open(make(tmp_path / "plain.ts", PATTERN)) as old, av.open(tmp_path / "a.ts", "w") as new:
+        picture, teletext = new.add_stream_from_template(old.streams[0]), new.add_mux_stream("dvb_teletext")
+        for packet in filter(lambda packet: packet.size, old.demux()):
+            text = av.Packet(page)
+            text.stream, text.time_base, text.pts, text.dts = teletext, packet.time_base, packet.pts, packet.pts
+            packet.stream = picture
+            new.mux([packet, text])
+    output = video(tmp_path / "a.ts").path
+    assert "dvb_teletext" in films.info(output)
+    assert output.read_bytes().count(page[:46]) == 10
+    assert "dvb_teletext) cannot be copied" in video(tmp_path / "a.ts", "-o", tmp_path / "a.mkv").err
 
 
 def test_closed_captions_stay_in_the_picture_stream(video, tmp_path):
