@@ -153,7 +153,8 @@ def _timed(pictures: Iterable[av.VideoFrame], source: Source) -> Iterator[Frame]
             start = max(start, held.start + 4)
             yield replace(held, end=start)
         interlaced = picture.interlaced_frame or source.field_order != "auto"
-        end = start + (picture.duration * step or source.period)
+        # Where each field is a packet, the stated duration is that of one.
+        end = start + max(picture.duration * step or source.period, source.period * interlaced)
         held = Frame(_planar(picture), start, end, interlaced, "A53_CC" in picture.side_data)
     if held:
         yield held

@@ -23,14 +23,16 @@ SIDE_DATA = (
 
 
 def check(engine, source, folder, crf):
-    output = upscale_video(engine, source, folder, Request(crf=crf))
-    before, after = films.info(source), films.info(output)
+    before = films.info(source)
+    width, height = map(int, re.search(r"Video: .*, (\d+)x(\d+)", before).groups())
+    options = {"preset": "ultrafast"} if width * height > 2_000_000 else {}
+    output = upscale_video(engine, source, folder, Request(crf=crf, encoder_options=options))
+    after = films.info(output)
     lost = [fact for fact in re.findall(SIDE_DATA, before) if fact not in after]
     fields = "bwdif=send_field" if re.search("(top|bottom) first", before) else "null"
     old, new = films.frames(source, fields), films.frames(output)
     films.assert_streams_copied(source, output)
 
-    width, height = map(int, re.search(r"Video: .*, (\d+)x(\d+)", before).groups())
     size = (width, height) if "rotation of" in before else (height, width)
     decoder = "-c:v libvpx-vp9" if "alpha_mode" in before else ""
     some = f"select=not(mod(n\\,{len(old) // 8 + 1}))"
