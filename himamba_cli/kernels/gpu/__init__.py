@@ -42,6 +42,9 @@ class TritonBackend(Backend):
         finally:
             torch.backends.cudnn.allow_tf32 = allowed
 
+    def bytes_per_pixel(self, channels: int) -> int:
+        return (52 if self.precise else 36) * feature_width(channels)
+
     def scan(self, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, direction: Direction) -> Tensor:
         channels, width = u.shape[3], padded(u.shape[3])
         dtype = torch.float16 if u.dtype == delta.dtype == torch.float16 else torch.float32

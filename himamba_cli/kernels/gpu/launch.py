@@ -17,19 +17,20 @@ from torch import Tensor
 
 class Machine(NamedTuple):
     multiprocessors: int
-    tensor_cores: bool  # that Triton uses: on Turing it multiplies matrices on the ordinary cores
+    generation: int  # 7 for Turing, 8 for Ampere and Ada, 9 for Hopper
 
 
 @cache
 def machine(device: torch.device) -> Machine:
     if device.type != "cuda":  # Triton's interpreter
-        return Machine(1, True)
+        return Machine(1, 9)
     properties = torch.cuda.get_device_properties(device)
-    return Machine(properties.multi_processor_count, properties.major >= 8)
+    return Machine(properties.multi_processor_count, properties.major)
 
 
 def on_tensor_cores(x: Tensor) -> bool:
-    return x.dtype == torch.float16 and machine(x.device).tensor_cores
+    """On Turing, Triton multiplies matrices on the ordinary cores."""
+    return x.dtype == torch.float16 and machine(x.device).generation >= 8
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -49,13 +50,14 @@ def span(width: int) -> int:
 def tiling(x: Tensor, inner: int, backward: bool = False) -> dict[str, int]:
     """For a kernel that takes ROWS pixels of features `x`, SPAN wide, through `inner` channels, BLOCK at a time.
 
-    The sizes are the largest that stay in registers.
+    The sizes are about the largest that stay in registers.
     """
     across = span(x.shape[-1])
     if not on_tensor_cores(x):
         rows, block, warps = 16, 32 if across <= 64 else 16, 4
     elif across <= 64:
-        rows, block, warps = (32, 64, 4) if backward else (64, 128, 4)
+        hopper = machine(x.device).generation == 9  # whose products take 64 rows, and operands from shared memory
+        rows, block, warps = (32, 64, 4) if backward else (64 if hopper else 32, 128, 4)
     else:
         rows, block, warps = (16 if backward else 32), 64, 8 if across > 128 else 4
     return {"ROWS": rows, "BLOCK": min(block, span(inner)), "num_warps": warps}
@@ -82,9 +84,7 @@ def launch_obstacle(device: torch.device) -> str | None:
     if sys.platform == "linux":  # Triton for Windows brings its own compiler
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             return "needs a C compiler; install gcc, or use --backend auto"
-        if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists() and not (
-            Path(sysconfig.get_path("include"), "Python.h").exists()
-        ):
+        if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
             return "needs Python's headers; install python3-dev, or use --backend auto"
     try:
         with torch.cuda.device(device):

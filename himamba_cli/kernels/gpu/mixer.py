@@ -171,9 +171,7 @@ class _Mixer(torch.autograd.Function):
         add_outer(dfolded.gate, dz, normal)
         add_outer(dfolded.out, dresult, gated)
 
-        du, dlogit, dbc = ctx.scan.backward(
-            dy, u, delta, bc, folded.rates, entering, dfolded.rates, softplus=True
-        )
+        du, dlogit, dbc = ctx.scan.backward(dy, u, delta, bc, folded.rates, entering, dfolded.rates, softplus=True)
 
         dselected, dpre = torch.empty_like(selected), torch.empty_like(pre)
         over_pixels(
@@ -204,4 +202,6 @@ def run_mixer(
         share, up = fusion.share.contiguous(), fusion.up.weight.contiguous()
     folds = cache.get(layer, (*raw, share, up), lambda: _fold(raw, share, up, x.values))
     skip = None if skip is None else skip.contiguous()
-    return Features(*_Mixer.apply(folds, direction, region, torch.is_grad_enabled(), *x, regions, skip, share, up, *raw))
+    return Features(
+        *_Mixer.apply(folds, direction, region, torch.is_grad_enabled(), *x, regions, skip, share, up, *raw)
+    )

@@ -241,7 +241,8 @@ class Scan:
         block = min(span(channels), held)
         rows, blocks = held // block, ceil_div(channels, block)
         at_once = machine(u.device).multiprocessors * WARPS_PER_MULTIPROCESSOR * rows
-        steps = min(max(ceil_div(batch * length * blocks, at_once), FEWEST_STEPS), MOST_STEPS)
+        waves = ceil_div(batch * blocks * length, at_once * MOST_STEPS)  # filled, but never overfilled
+        steps = max(ceil_div(length, max(waves * at_once // (batch * blocks), 1)), FEWEST_STEPS)
         chunks = ceil_div(length, steps)
         line, stride = (height, width) if direction.columns else (length, 1)
         self.shape = (batch, chunks, states, channels)
