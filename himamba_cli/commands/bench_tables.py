@@ -18,8 +18,8 @@ def print_report(report: Report) -> None:
         tables.setdefault((quality.dataset.name, apart), []).append(quality)
     for qualities in tables.values():
         _print_quality(report, qualities)
-    if report.speed:
-        _print_speed(report)
+    for model in dict.fromkeys(speed.job.model for speed in report.speed):
+        _print_speed(report, model, last=model == report.speed[-1].job.model)
     if report.attribution:
         table = _table(["Model"], ["Diffusion index"])
         for each in report.attribution:
@@ -60,24 +60,23 @@ def _print_quality(report: Report, qualities: Sequence[Quality]) -> None:
     _print(f"Quality on {dataset.name}: {', '.join(facts)}", table, " ".join(notes))
 
 
-def _print_speed(report: Report) -> None:
-    table = _table(["Model", "Backend", "Input"], ["Params", "GMACs", "ms", "Range", "MP/s", "Peak MB"])
-    for speed in report.speed:
+def _print_speed(report: Report, model: str, last: bool) -> None:
+    table = _table(["Backend", "Input"], ["GMACs", "ms", "Range", "MP/s", "Peak MB"])
+    for speed in (speed for speed in report.speed if speed.job.model == model):
         job, multiply_adds, places = speed.job, report.multiply_adds(speed), int(speed.ms < 100)
         table.add_row(
-            printable(job.model + "+" * job.ensemble),
             job.backend,
             f"{job.width}x{job.height} x{job.scale}",
-            _count(report.parameters[job.model]),
             _figure(multiply_adds and multiply_adds / 1e9, 1),
             _figure(speed.ms, places),
             f"{min(speed.times):.{places}f}-{max(speed.times):.{places}f}",
-            f"{speed.megapixels_per_second:.2f}",
+            _figure(speed.megapixels_per_second, 2 if speed.megapixels_per_second >= 0.1 else 4),
             f"{speed.peak_mb:.0f}",
         )
+    name = f"{model}{'+' * report.ensemble} ({_count(report.parameters[model])} parameters)"
     memory = "whole process" if report.environment["device"] == "cpu" else "on the GPU"
     note = f"ms: the median for a picture or frame. MP/s: of output. Peak: {memory}."
-    _print(f"Speed on {hardware(report.environment)}", table, note)
+    _print(f"Speed of {name} on {hardware(report.environment)}", table, note if last else "")
 
 
 def _table(words: Sequence[str], figures: Sequence[str]) -> Table:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from himamba_cli.engine import Engine
 from himamba_cli.errors import HimambaError
-from himamba_cli.evaluation.bicubic import crop_to_multiple, reduce
+from himamba_cli.evaluation.bicubic import crop_to_multiple, enlarge, reduce
 from himamba_cli.evaluation.datasets import read_picture
 from himamba_cli.evaluation.quality import busiest_square
 from himamba_cli.kernels import load_backend
@@ -59,7 +59,8 @@ def find_scene(path: Path, scale: int, centre: tuple[int, int] | None) -> Scene:
         corner = (centre[1] - PATCH // 2, centre[0] - PATCH // 2)
     else:
         rim_y, rim_x = (min(FIELD * scale, length - PATCH) // 3 for length in (height, width))
-        top, left = busiest_square(picture[:, rim_y : height - rim_y, rim_x : width - rim_x], PATCH)
+        kept = enlarge(reduce(picture / 255, scale), scale)  # detail that the input has lost would show nothing
+        top, left = busiest_square(kept[:, rim_y : height - rim_y, rim_x : width - rim_x], PATCH)
         corner = (top + rim_y, left + rim_x)
     spans, offsets = [], []
     for start, length in zip(corner, (height, width), strict=True):

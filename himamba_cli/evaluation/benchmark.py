@@ -15,7 +15,7 @@ from himamba_cli.evaluation.quality import Quality, baseline_name, measure_quali
 from himamba_cli.evaluation.report import Report
 from himamba_cli.evaluation.speed import backends_to_compare, measure_speeds
 from himamba_cli.evaluation.standard_sets import STANDARD_SETS, fetch, standard_set
-from himamba_cli.evaluation.timing import STOCK, Job
+from himamba_cli.evaluation.timing import FRAMES, STOCK, Job, panning_shot
 from himamba_cli.files import bundled
 from himamba_cli.kernels import obstacle
 from himamba_cli.models.catalogue import load_model
@@ -96,20 +96,22 @@ class Benchmark:
     def time(self, scales: Sequence[int], sizes: Sequence[tuple[int, int]], compare: bool) -> None:
         if compare and (reason := obstacle("mamba-ssm", self.device)):
             self.listener.note(f"The stock baseline is left out: mamba-ssm {reason.partition(';')[0]}.")
+        passes = 8 if self.report.ensemble else 1
         for model, engine in self.engines.items():
+            frames = FRAMES if engine.network.temporal else 1
             for scale in scales:
+                # Kernels are compiled here and cached, or the compiler would count towards the first row's memory.
+                engine.upscale(panning_shot(1, 16, 16), (16 * scale, 16 * scale))
                 native = scale in engine.network.config.scales
-                if native:
-                    passes = 8 if self.report.ensemble else 1
-                    per_pixel = passes * cost.multiply_adds_per_pixel(engine.network, scale)
-                    self.report.multiply_adds_per_pixel[model, scale] = per_pixel
+                per_pixel = passes * cost.multiply_adds_per_pixel(engine.network, scale) if native else 0
+                self.report.multiply_adds_per_pixel[model, scale] = per_pixel
                 for backend in backends_to_compare(self.device) if compare else [engine.ops.name]:
                     if backend in STOCK and (self.report.ensemble or not native):
                         continue
                     self.listener.begin(f"Timing {model} on {backend} at x{scale}", None)
                     job = Job(model, backend, str(self.device), 0, 0, scale, self.tile, self.report.ensemble)
                     try:
-                        self.report.speed.extend(measure_speeds(job, sizes, engine.network.temporal))
+                        self.report.speed.extend(measure_speeds(job, sizes, frames, per_pixel))
                     except HimambaError as error:
                         self.listener.failed(error)
 

@@ -31,5 +31,5 @@ def environment(device: torch.device) -> dict[str, Any]:
 def hardware(facts: dict[str, Any]) -> str:
     if facts["device"] != "cpu":
         return facts["gpu"] or facts["device"]
-    features = facts["instructions"] + (" with bfloat16" if facts["bfloat16"] else "")
-    return f"{facts['cpu']}, {facts['threads']} threads, {features}"
+    features = facts["instructions"] + (", bfloat16" if facts["bfloat16"] else "")
+    return f"{facts['cpu']}, {facts['threads']} thread{'s' * (facts['threads'] > 1)}, {features}"

@@ -52,7 +52,7 @@ def draw_comparison(report: Report, path: Path, format: str) -> None:
 def draw_attributions(scene: Scene, attributions: Sequence[Attribution], path: Path, format: str) -> None:
     height, width = scene.truth.shape[1:]
     with matplotlib.rc_context(STYLE):
-        figure = Figure((12, 3.2 * len(attributions)), layout="constrained")
+        figure = Figure((12, 3.3 * len(attributions)), layout="constrained")
         for axes, each in zip(figure.subplots(len(attributions), 4, squeeze=False), attributions, strict=True):
             _show(axes[0], scene.truth, "ground truth, and the patch")
             _show(axes[1], torch.ones(3, height, width), f"{each.model}: diffusion index {each.diffusion_index:.2f}")
@@ -74,18 +74,18 @@ def _quality_against_time(axes: Axes, group: Sequence[Quality], report: Report) 
         own = [x for x in report.speed if (x.job.model, x.job.scale) == (quality.model, quality.scale)]
         largest = {x.job.backend: x for x in sorted(own, key=lambda x: x.job.width * x.job.height)}
         for marker, (backend, speed) in zip("osD^vP", largest.items(), strict=False):
-            label = f"{quality.model} on {backend}, at {speed.job.width}x{speed.job.height}"
+            label = f"{Path(quality.model).name} on {backend}, {speed.job.width}x{speed.job.height}"
             axes.plot(1000 / speed.megapixels_per_second, quality.mean.psnr, marker, color=f"C{index}", label=label)
     axes.set(xscale="log", xlabel="milliseconds for a megapixel of output", ylabel="PSNR, dB")
     axes.set_title(hardware(report.environment))
     low, high = axes.get_xlim()
     axes.set_xlim(low / 2, high * 2)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 30 * low else (1,)))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.margins(y=0.15)
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2, frameon=False, fontsize=8)
 
 
 def _crops(grid: Iterable[Sequence[Axes]], group: Sequence[Quality]) -> None:

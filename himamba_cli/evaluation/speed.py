@@ -1,6 +1,7 @@
 """Which jobs to time, and what their times come to."""
 
 import json
+import math
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,12 @@ import torch
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.evaluation import timing
-from himamba_cli.evaluation.timing import FRAMES, STOCK, Job
+from himamba_cli.evaluation.timing import STOCK, Job
 from himamba_cli.kernels import obstacle, usable_backends
 
 OUTPUTS = ((320, 180), (640, 360), (1280, 720))  # the last is the papers'
 LONGEST_RUN_MS = 4000  # a CPU goes on to the next output, of four times the pixels, if a run should take less
+HEAVIEST_START = 1e11  # multiply-adds of a CPU's first run; a heavier one is shrunk to this
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,18 @@ def backends_to_compare(device: torch.device) -> list[str]:
     return [*usable_backends(device), *(() if obstacle("mamba-ssm", device) else STOCK)]
 
 
-def measure_speeds(job: Job, sizes: Sequence[tuple[int, int]], temporal: bool) -> Iterator[Speed]:
+def measure_speeds(job: Job, sizes: Sequence[tuple[int, int]], frames: int, per_pixel: float) -> Iterator[Speed]:
     """The job at each input size; or with none, at the papers' on a GPU and at those that are quick on a CPU."""
-    outputs = OUTPUTS if job.device == "cpu" else OUTPUTS[-1:]
-    for width, height in sizes or [(width // job.scale, height // job.scale) for width, height in outputs]:
+    inputs = [(width // job.scale, height // job.scale) for width, height in OUTPUTS]
+    excess = math.sqrt(math.prod(inputs[0]) * frames * per_pixel / HEAVIEST_START)
+    if job.device != "cpu":
+        inputs = inputs[-1:]
+    elif excess > 1:
+        inputs = [(math.ceil(inputs[0][0] / excess), math.ceil(inputs[0][1] / excess))]
+    for width, height in sizes or inputs:
         speed = measure_speed(replace(job, width=width, height=height))
         yield speed
-        if not sizes and 4 * speed.ms * (FRAMES if temporal else 1) > LONGEST_RUN_MS:
+        if not sizes and 4 * speed.ms * frames > LONGEST_RUN_MS:
             return
 
 

@@ -31,7 +31,13 @@ def test_a_cpu_stops_at_sizes_that_are_quick(monkeypatch, device, ms_per_pixel, 
     monkeypatch.setattr(
         speed, "measure_speed", lambda job: speed.Speed(job, [job.width * job.height * ms_per_pixel], 1)
     )
-    assert [row.job.width for row in speed.measure_speeds(Job("S", "auto", device, 0, 0, 4), [], False)] == widths
+    assert [row.job.width for row in speed.measure_speeds(Job("S", "auto", device, 0, 0, 4), [], 1, 1e6)] == widths
+
+
+def test_a_very_heavy_model_gets_a_smaller_input(monkeypatch):
+    monkeypatch.setattr(speed, "measure_speed", lambda job: speed.Speed(job, [1], 1))
+    [row] = speed.measure_speeds(Job("VSRM", "auto", "cpu", 0, 0, 4), [], 24, 5e7)
+    assert row.job.width * row.job.height * 24 * 5e7 == pytest.approx(speed.HEAVIEST_START, rel=0.2)
 
 
 def test_a_row_that_fails_gives_one_line():
