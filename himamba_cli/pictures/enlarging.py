@@ -1,6 +1,6 @@
 """Between decoded pictures and the engine's tensors. The only module here that imports torch."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -11,53 +11,56 @@ from torch import Tensor
 from himamba_cli.engine import Engine
 from himamba_cli.pictures import pixels
 from himamba_cli.pictures.loading import Loaded
-from himamba_cli.pictures.plan import Job
+from himamba_cli.pictures.tones import Tones, tones_of
 
 
-def enlarge(
-    engine: Engine, group: list[Loaded], wrap: bool, progress: Callable[[Job, int], object]
-) -> Iterator[Iterable[np.ndarray]]:
-    """For each picture, the strips of its output. Several are small stills, and go through the model together."""
-    if len(group) == 1:
-        yield strips_of(engine, group[0], wrap, partial(progress, group[0].job))
-        return
-    results: dict[int, Tensor] = {}
+def together(engine: Engine, group: list[Loaded], wrap: bool) -> Iterator[tuple[Loaded, np.ndarray]]:
+    """Small stills, which share batches."""
     for precise in (False, True):
-        chosen = [index for index, loaded in enumerate(group) if (loaded.pages[0].depth > 8) == precise]
-        images, sizes = [to_tensor(group[i].first[0]) for i in chosen], [group[i].pages[0].size for i in chosen]
-        if chosen:
-            results.update(zip(chosen, engine.each(images, sizes, wrap=wrap, precise=precise), strict=True))
-    for index, loaded in enumerate(group):
-        progress(loaded.job, loaded.job.pixels)
-        yield [to_samples(results.pop(index), loaded.pages[0].depth)]
+        chosen = [loaded for loaded in group if (loaded.pages[0].depth > 8) == precise]
+        tones = [tones_of(loaded.first, loaded.pages[0].metadata.colour) for loaded in chosen]
+        images = list(map(to_tensor, (loaded.first[0] for loaded in chosen), tones))
+        results = engine.each(images, [loaded.pages[0].size for loaded in chosen], wrap=wrap, precise=precise)
+        for loaded, result, its_tones in zip(chosen, results, tones, strict=True):
+            yield loaded, to_samples(result, its_tones, loaded.pages[0].depth)
 
 
 def strips_of(engine: Engine, loaded: Loaded, wrap: bool, progress: Callable[[int], object]) -> Iterator[np.ndarray]:
     for index, page in enumerate(loaded.pages):
         frames, precise = loaded.frames(index), page.depth > 8
+        tones = tones_of(frames, page.metadata.colour)
         if page.delays and not wrap:
-            for frame in engine.frames(map(to_tensor, frames), page.size, precise=precise):
+            for frame in engine.frames((to_tensor(image, tones) for image in frames), page.size, precise=precise):
                 progress(frames[0].width * frames[0].height)
-                yield to_samples(frame, page.depth)
+                yield to_samples(frame, tones, page.depth)
             continue
         for image in frames:
-            read, shape = partial(read_rows, image), (image.bands, image.height, image.width)
+            read, shape = partial(read_rows, image, tones), (image.bands, image.height, image.width)
             for strip in engine.strips(read, shape, page.size, wrap=wrap, precise=precise, progress=progress):
-                yield to_samples(strip, page.depth)
+                yield to_samples(strip, tones, page.depth)
 
 
-def read_rows(image: pyvips.Image, top: int, bottom: int) -> Tensor:
-    return to_tensor(image.crop(0, top, image.width, bottom - top))
+def read_rows(image: pyvips.Image, tones: Tones, top: int, bottom: int) -> Tensor:
+    return to_tensor(image.crop(0, top, image.width, bottom - top), tones)
 
 
-def to_tensor(image: pyvips.Image) -> Tensor:
-    array = np.divide(pixels.to_array(image), pixels.peak(image), dtype=np.float32)
-    return torch.from_numpy(array).permute(2, 0, 1)
+def to_tensor(image: pyvips.Image, tones: Tones) -> Tensor:
+    tensor = torch.from_numpy(np.divide(pixels.to_array(image), pixels.peak(image), dtype=np.float32)).permute(2, 0, 1)
+    if tones != Tones():
+        colour_of(tensor).mul_(tones.gain).clamp_(0, 1).pow_(tones.exponent)
+    return tensor
 
 
-def to_samples(strip: Tensor, depth: int) -> np.ndarray:
+def to_samples(strip: Tensor, tones: Tones, depth: int) -> np.ndarray:
     """Rounded on the engine's device, so that only the narrow samples cross to the host."""
+    if tones != Tones():
+        strip = strip.clone()
+        colour_of(strip).pow_(1 / tones.exponent).div_(tones.gain)
     if depth < 32:
         strip = strip.mul(2**depth - 1).add_(0.5).to(torch.uint8 if depth == 8 else torch.int32)
     array = strip.permute(1, 2, 0).contiguous().cpu().numpy()
     return array.astype(np.uint16) if 8 < depth < 32 else array
+
+
+def colour_of(image: Tensor) -> Tensor:
+    return image[: 1 if len(image) < 3 else 3]

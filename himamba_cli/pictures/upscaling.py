@@ -1,13 +1,14 @@
 """Running jobs. The model keeps to the calling thread while others read the next pictures and write the last."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.pictures.loading import Loaded
+from himamba_cli.pictures.output import THREADS
 from himamba_cli.pictures.plan import Job, make_plan
 from himamba_cli.pictures.settings import Settings
 from himamba_cli.pictures.writer import Finished, Outcome, Writer
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from himamba_cli.engine import Engine
 
 # Stills of up to SMALL pixels go to the model together, up to GROUP in all.
-SMALL, GROUP, GROUP_FILES = 2**20, 2**23, 128
+SMALL, GROUP, GROUP_FILES = 2**20, 2**22, 64
 BEING_WRITTEN = 2**27  # pixels; some encoders hold their whole picture
 
 
@@ -56,16 +57,21 @@ def run(
     writers: list[Writer] = []
     try:
         for group in filter(None, one_ahead(load, grouped(jobs))):
-            from himamba_cli.pictures.enlarging import enlarge
+            from himamba_cli.pictures import enlarging
 
             engine = get_engine()
-            started = time.perf_counter()
-            for loaded, strips in zip(group, enlarge(engine, group, settings.wrap, progress), strict=True):
-                while crowded(writers := [writer for writer in writers if writer.is_alive()]):
-                    writers[0].join()
-                writers.append(Writer(loaded, started, report))
-                writers[-1].feed(strips)
-        for writer in filter(Writer.is_alive, writers):
+            while crowded(writers := [writer for writer in writers if writer.is_alive()]):
+                writers[0].join()
+            writers.append(writer := Writer(report))
+            if len(group) == 1:
+                advance = partial(progress, group[0].job)
+                writer.stream(group[0], enlarging.strips_of(engine, group[0], settings.wrap, advance))
+                continue
+            for loaded, samples in enlarging.together(engine, group, settings.wrap):
+                writer.add(loaded, [samples])
+                progress(loaded.job, loaded.job.pixels)
+            writer.start()
+        for writer in writers:
             writer.join()
     finally:
         for writer in writers:
@@ -73,8 +79,7 @@ def run(
 
 
 def crowded(writers: list[Writer]) -> bool:
-    pixels = sum(writer.job.output_pixels for writer in writers)
-    return len(writers) >= GROUP_FILES or (len(writers) > 1 and pixels > BEING_WRITTEN)
+    return len(writers) > THREADS or (len(writers) > 1 and sum(writer.pixels for writer in writers) > BEING_WRITTEN)
 
 
 def one_ahead(load: Callable[[list[Job]], list[Loaded]], groups: Iterator[list[Job]]) -> Iterator[list[Loaded]]:

@@ -1,4 +1,4 @@
-"""A thread that writes one output while the model goes on."""
+"""A thread that writes outputs while the model goes on."""
 
 import threading
 import time
@@ -34,42 +34,42 @@ Outcome = Finished | HimambaError | OSError
 class Writer(threading.Thread):
     """A daemon, so that Ctrl-C does not wait for a slow encoder."""
 
-    def __init__(self, loaded: Loaded, started: float, report: Callable[[Outcome], object]):
+    def __init__(self, report: Callable[[Outcome], object]):
         super().__init__(name="write", daemon=True)
-        self.job, self.started, self.report = loaded.job, started, report
-        self.output = Output(loaded.pages, Rows(self.strips()), loaded.quality, bytes(loaded.job.stamp))
+        self.report, self.started = report, time.perf_counter()
+        self.waiting: list[tuple[Job, Output]] = []
+        self.pixels = 0
         self.queue: SimpleQueue[np.ndarray | None] = SimpleQueue()
-        self.room = threading.Semaphore(STRIPS_AHEAD)
+        self.room = threading.Semaphore(0)
+        self.opening = threading.Lock()
         self.stopped = False
-        self.whole = ExitStack()
         self.partial: Path | None = None
 
-    def feed(self, strips: Iterable[np.ndarray]) -> None:
-        """Draws the strips in the calling thread, and none unless the file could be made."""
-        try:
-            self.partial = self.whole.enter_context(written_whole(self.job.output))
-        except HimambaError as error:
-            self.report(error)
-            return
+    def add(self, loaded: Loaded, strips: Iterable[np.ndarray]) -> None:
+        self.waiting.append((loaded.job, Output(loaded.pages, Rows(strips), loaded.quality, bytes(loaded.job.stamp))))
+        self.pixels += loaded.job.output_pixels
+
+    def stream(self, loaded: Loaded, strips: Iterator[np.ndarray]) -> None:
+        """Draws the strips in the calling thread, a few ahead of the file, and none unless the file could be made."""
+        self.add(loaded, self.received())
         self.start()
         try:
-            for strip in strips:
-                self.room.acquire()
-                if self.stopped:
-                    break
+            while self.room.acquire() and not self.stopped and (strip := next(strips, None)) is not None:
                 self.queue.put(strip)
         except (HimambaError, MemoryError) as error:
             self.abandon()
-            self.report(HimambaError(f"{self.job.name}: {str(error) or 'not enough memory'}"))
+            self.report(HimambaError(f"{loaded.job.name}: {str(error) or 'not enough memory'}"))
 
-    def strips(self) -> Iterator[np.ndarray]:
+    def received(self) -> Iterator[np.ndarray]:
+        self.room.release(STRIPS_AHEAD)
         while (strip := self.queue.get()) is not None:
             self.room.release()
             yield strip
         raise InterruptedError
 
     def abandon(self) -> None:
-        self.stopped = True
+        with self.opening:
+            self.stopped = True
         self.queue.put(None)
         if self.is_alive():
             self.join(0.05)  # time to close the file, as Windows deletes no open one
@@ -78,18 +78,27 @@ class Writer(threading.Thread):
                 self.partial.unlink()
 
     def run(self) -> None:
-        job = self.job
-        assert self.partial
         try:
-            with self.whole, self.partial.open("wb") as file:
-                codec_for(job.format).write(file, self.output)
+            while self.waiting and not self.stopped:
+                self.write(*self.waiting.pop(0))
+        finally:
+            self.stopped = True
+            self.room.release()
+
+    def write(self, job: Job, output: Output) -> None:
+        try:
+            with ExitStack() as stack:
+                with self.opening:
+                    if self.stopped:
+                        return
+                    self.partial = stack.enter_context(written_whole(job.output))
+                    file = stack.enter_context(self.partial.open("wb"))
+                codec_for(job.format).write(file, output)
+        except HimambaError as error:
+            self.report(error)
         except Exception as error:
             if not self.stopped:
                 cause = getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__
                 self.report(HimambaError(f"{job.output}: cannot write this {job.format.name} file ({cause})"))
         else:
-            self.report(Finished(job, self.output.pages, time.perf_counter() - self.started))
-        finally:
-            self.stopped = True
-            self.room.release()
-            del self.output  # it refers back to this thread, and may hold a whole picture
+            self.report(Finished(job, output.pages, time.perf_counter() - self.started))

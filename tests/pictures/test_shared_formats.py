@@ -9,7 +9,9 @@ from PIL import Image
 from scipy import ndimage
 
 from himamba_cli.pictures.formats import identify_file
+from himamba_cli.pictures.pixels import from_array
 from himamba_cli.pictures.reading import open_picture, read_pixels
+from himamba_cli.pictures.tones import tones_of
 
 pillow_heif.register_heif_opener()
 GROUPS = {"apng": 1, "avif": 4, "bmp": 2, "gif": 2, "heic": 2, "jpeg": 14, "jxl": 2, "png": 1, "pngsuite": 36}
@@ -33,11 +35,12 @@ def halved(rgba):
     return weighted.reshape(len(rgba) // 2, 2, -1, 2, 4).mean((1, 3))
 
 
-def blurred_as_by_doubling_and_halving(rgba):
-    weighted = np.dstack([rgba[..., :3] * rgba[..., 3:], rgba[..., 3]])
+def doubled(rgba, exponent):
+    """Bilinear, as the trivial network is."""
+    weighted = np.dstack([rgba[..., :3] ** exponent * rgba[..., 3:], rgba[..., 3]])
     for axis in (0, 1):
-        weighted = ndimage.correlate1d(weighted, [1 / 8, 3 / 4, 1 / 8], axis, mode="nearest")
-    return weighted
+        weighted = ndimage.correlate1d(weighted.repeat(2, axis), [0.25, 0.5, 0.25], axis, mode="nearest")
+    return straight(weighted) ** [1 / exponent, 1 / exponent, 1 / exponent, 1]
 
 
 def straight(weighted):
@@ -62,8 +65,10 @@ def test_every_file_comes_out_right(shared, convert, group):
             assert timing(output) == timing(source), source.name
             assert after.pages[0].plays == before.pages[0].plays
         limit = 1 if before.lossless and group != "gif" else 2.5
+        # Linear light is enlarged as the eye sees it.
+        exponent = tones_of([from_array(read_pixels(source))], before.pages[0].metadata.colour).exponent
         for original, result in zip(shown(source), shown(output), strict=True):
-            # GIF's alpha is on or off, so its edges are not blurred.
-            hard = source.name == "gif-animated.gif"
-            expected = original if hard else straight(blurred_as_by_doubling_and_halving(original))
+            expected = original  # where alpha is on or off, edges are not blurred
+            if source.name != "gif-animated.gif":
+                expected = straight(halved(doubled(original, exponent)))
             assert levels_apart(straight(halved(result)), expected) < limit, source.name
