@@ -114,6 +114,7 @@ class TeacherSettings(Table):
     model: str | None = None
     share: Share = 1
     cached: bool = False
+    scales: Annotated[tuple[int, ...], OneOrMore] = ()  # those that are taught; all if empty
 
 
 class LossSettings(Table):

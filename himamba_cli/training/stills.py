@@ -26,6 +26,7 @@ class Stills:
     def __init__(self, recipe: Recipe, device: torch.device, backend: str, messages: Messages):
         self._recipe, self._device, self._messages = recipe, device, messages
         self._counts, self._crop = recipe.batch.counts, recipe.batch.crop
+        self._taught = [scale for scale in self._counts if scale in (recipe.teacher.scales or self._counts)]
         self._teacher = self._load_teacher(backend)
         self._library = Library(recipe, messages)
         self.description, self.fingerprint = self._library.description, self._library.fingerprint
@@ -51,33 +52,32 @@ class Stills:
         return {name: torch.from_numpy(crops) for name, crops in batch.items()}
 
     def predict(self, network: HiMamba, batch: dict[str, Tensor], ops: Backend) -> Prediction:
-        scales, share = list(self._counts), self._recipe.teacher.share
-        highs = [batch.get(f"high{scale}", batch.get(f"taught{scale}")) for scale in scales]
-        levels = [high.float() for high in highs if high is not None]
-        if self._ready_made[scales[0]]:
-            low = torch.cat([batch[f"low{scale}"] for scale in scales]) / 255
-        else:
-            low = self._degrader.spoil(torch.cat([*map(self._degrader.reduce, levels, scales)]))
-            edges = (self._degrader.margin * scale for scale in scales)
-            levels = [high[..., edge:-edge, edge:-edge] for high, edge in zip(levels, edges, strict=True)]
-        if f"taught{scales[0]}" in batch and share < 1:
-            levels = [high.lerp_(batch[f"taught{s}"].float(), share) for high, s in zip(levels, scales, strict=True)]
-        targets = [high / 255 for high in levels]
+        share, lows, targets = self._recipe.teacher.share, {}, {}
+        for scale in self._counts:
+            high, taught = batch.get(f"high{scale}"), batch.get(f"taught{scale}")
+            levels = (batch[f"taught{scale}"] if high is None else high).float()
+            if not self._ready_made[scale]:
+                lows[scale], edge = self._degrader.reduce(levels, scale), self._degrader.margin * scale
+                levels = levels[..., edge:-edge, edge:-edge]
+            elif high is not None and taught is not None:
+                levels.lerp_(taught.float(), share)
+            targets[scale] = levels / 255
+        if lows:  # of all scales together, which takes fewer operations
+            spoiled = self._degrader.spoil(torch.cat(list(lows.values())))
+            lows = dict(zip(lows, spoiled.split([self._counts[scale] for scale in lows]), strict=True))
+        lows = {scale: lows[scale] if scale in lows else batch[f"low{scale}"] / 255 for scale in self._counts}
         if self._teacher:
             with torch.no_grad():
                 assert isinstance(self._teacher.network, HiMamba)
-                taught = self._outputs(self._teacher.network, low, self._teacher.ops)
-            targets = [high.lerp_(output.clamp(0, 1), share) for high, output in zip(targets, taught, strict=True)]
-        return Prediction(self._outputs(network, low, ops), targets)
+                outputs = _outputs(self._teacher.network, {s: lows[s] for s in self._taught}, self._teacher.ops)
+            for scale, output in zip(self._taught, outputs, strict=True):
+                targets[scale].lerp_(output.clamp(0, 1), share)
+        return Prediction(_outputs(network, lows, ops), list(targets.values()))
 
     def examples(self, network: HiMamba, ops: Backend) -> Iterator[Example]:
         for scale, low, high in self._held_out:
             low = low.to(self._device)
             yield Example(scale, low, network(low[None], scale, ops)[0], high.to(self._device))
-
-    def _outputs(self, network: HiMamba, low: Tensor, ops: Backend) -> list[Tensor]:
-        parts = network.features(low, ops).split(list(self._counts.values()))
-        return [network.head(part, scale, ops) for scale, part in zip(self._counts, parts, strict=True)]
 
     def _crops(self, rng: np.random.Generator, scale: int) -> Layers:
         if not self._ready_made[scale]:
@@ -91,19 +91,19 @@ class Stills:
         return crops
 
     def _load_teacher(self, backend: str) -> Engine | None:
-        if not (name := self._recipe.teacher.model):
+        if not (name := self._recipe.teacher.model) or not self._taught:
             return None
         teacher = Engine(name, device=str(self._device), backend=backend)
         if teacher.network.temporal:
             raise UsageError(f"{name}: a teacher must be a model for pictures, such as S")
-        if missing := set(self._counts) - set(teacher.network.config.scales):
-            raise UsageError(f"{name}: this teacher has no x{min(missing)}; take it out of batch.scales")
+        if missing := set(self._taught) - set(teacher.network.config.scales):
+            raise UsageError(f"{name}: this teacher has no x{min(missing)}; list the others in teacher.scales")
         return teacher
 
     def _layers(self, scale: int) -> list[Layers]:
         """Every training picture with its input, or none if inputs are made afresh at each step."""
         stills, settings = self._library.training, self._recipe.teacher
-        if not (self._teacher and settings.cached):
+        if not (self._teacher and settings.cached and scale in self._taught):
             return [{"low": still.low, "high": still.high} for still in stills if still.low is not None]
         key = (self._recipe.data, self._recipe.degrade, settings.model, scale)
         version = (self._teacher.fingerprint, [(still.checksum, still.high.shape) for still in stills])
@@ -138,3 +138,9 @@ class Stills:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(still.checksum + scale)
             return self._host_degrader.whole(crop_to_multiple(torch.tensor(still.high), scale)[None], scale)[0]
+
+
+def _outputs(network: HiMamba, lows: dict[int, Tensor], ops: Backend) -> list[Tensor]:
+    """Inputs of every scale go through the trunk together."""
+    parts = network.features(torch.cat(list(lows.values())), ops).split([len(low) for low in lows.values()])
+    return [network.head(part, scale, ops) for scale, part in zip(lows, parts, strict=True)]

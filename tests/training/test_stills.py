@@ -32,11 +32,12 @@ def test_inputs_are_the_reductions_of_their_targets(predicted):
 
 @pytest.mark.parametrize("cached", ["true", "false"])
 def test_a_teacher_moves_the_target_to_its_output(predicted, trivial_weights, cached, notes):
-    def distances(share):
+    def distances(share, *more):
         teacher = (f"teacher.model={trivial_weights}", f"teacher.cached={cached}", f"teacher.share={share}")
-        pairs = zip(*predicted("batch.crop=16", "degrade.jpeg_chance=0", *teacher), strict=True)
+        pairs = zip(*predicted("batch.crop=16", *teacher, *more), strict=True)
         return torch.stack([(output - target).abs().mean() for output, target in pairs])
 
     assert distances(1).max() < 0.3 / 255
     assert torch.allclose(distances(0.5), distances(0) / 2, rtol=0.1) and distances(0).min() > 2 / 255
+    assert (distances(1, "teacher.scales=[3]") < 0.3 / 255).tolist() == [False, True, False]
     assert notes.count("Running the teacher at x3") == (cached == "true")
