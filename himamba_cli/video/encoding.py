@@ -35,9 +35,11 @@ class Codec:
     alpha: bool = False
 
 
+# Without the last, x264's AVX-512 code gives other bytes at each run, and a resumed film is not the unbroken one.
+X264 = ("x264-params", "stitchable=1", "cpu-independent=1")
 NVENC = Codec("", {"preset": "p6", "rc": "vbr"}, 19, samplings=("420",))
 CODECS = {
-    "h264": Codec("libx264", {"preset": "medium"}, 17, 51, {"qp": "0"}, ("x264-params", "stitchable=1")),
+    "h264": Codec("libx264", {"preset": "medium"}, 17, 51, {"qp": "0"}, X264),
     "hevc": Codec("libx265", {"preset": "fast"}, 18, 51, {}, ("x265-params", "log-level=none", "info=0"), (8, 10, 12)),
     "av1": Codec("libsvtav1", {"preset": "8"}, 22, 63, None, ("svtav1-params",), samplings=("420",)),
     "vp9": Codec("libvpx-vp9", {"cpu-used": "3", "row-mt": "1"}, 20, 63, {"lossless": "1"}, depths=(8,), alpha=True),
