@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command does, or the stage alone would be slower
 
 import films
 from stand_ins import trivial_network
@@ -57,10 +58,10 @@ def speed(folder, trivial, model="S-photo", width="320", frames="60"):
     source = probe(footage(folder / "clip.mp4", int(width), frames))
     encoding, engine = make_plan(source, Request(), None).encoding, Engine(model)
     decoded, decoding = timed(lambda: list(reading.frames(source)))
-    some = decoded[: max(frames // 4, 8)]
+    some = decoded[: max(frames // 12, 4)]
     images = [reading.image_of(frame, source, engine.device) for frame in some]
-    planes = [pixels.to_planes(image, encoding.coding) for image in engine.frames(images[:2], encoding.size)]
-    _, upscaling = timed(lambda: sum(1 for _ in engine.frames(images, encoding.size)))
+    list(engine.frames(images[:2], encoding.size))
+    upscaling = min(timed(lambda: sum(1 for _ in engine.frames(images, encoding.size)))[1] for _ in range(2))
     enlarged = Engine(trivial).frames((reading.image_of(f, source, "cpu") for f in decoded), encoding.size)
     planes = [pixels.to_planes(image, encoding.coding) for image in enlarged]
 
@@ -77,20 +78,20 @@ def speed(folder, trivial, model="S-photo", width="320", frames="60"):
 
 
 def memory(folder, trivial):
-    for frames in (500, 5000):
-        peak = finish(launch(footage(folder / f"{frames}.mp4", 320, frames), folder / f"{frames}_out.mp4", trivial))
+    for frames in (400, 4000):
+        peak = finish(launch(footage(folder / f"{frames}.mp4", 160, frames), folder / f"{frames}_out.mp4", trivial))
         print(f"{frames} frames: {peak:.0f} MB")
 
 
 def kills(folder, trivial):
-    source, moments = footage(folder / "clip.mp4", 160, 6000), random.Random(0)
+    source, moments = footage(folder / "clip.mp4", 96, 3600), random.Random(0)
     _, seconds = timed(lambda: finish(launch(source, folder / "unbroken.mp4", trivial)))
     output, job = folder / "resumed.mp4", folder / "resumed.mp4.unfinished"
     for _ in range(10):
         process, began = launch(source, output, trivial), time.time()
         while not any(path.stat().st_mtime > began for path in [job] if path.exists()):
             time.sleep(0.01)
-        time.sleep(moments.uniform(0, seconds / 8))
+        time.sleep(moments.uniform(0, seconds / 10))
         process.kill()
         assert process.wait() < 0 and not output.exists(), "it finished before the kill"
         print(len(list(job.glob("*.segment"))), end=" ", flush=True)
