@@ -1,4 +1,4 @@
-"""The `mamba-ssm` backend: the reference operations around Mamba's own CUDA scan. It is the stock way to run a model."""
+"""The `mamba-ssm` backend: the reference operations around Mamba's own CUDA scan, as stock models run."""
 
 import torch
 from mamba_ssm.ops.selective_scan_interface import selective_scan_fn

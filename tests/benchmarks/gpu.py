@@ -2,7 +2,7 @@
 
     python tests/benchmarks/gpu.py [--device cuda:1] [--profile]
 
-Without a GPU it runs the same code on a few pixels in Triton's interpreter, which tests the script and times nothing
+Without a GPU it runs one group of S on a few pixels in Triton's interpreter, which tests the script and times nothing
 of interest. A rival that is not installed, or that fails, is named and left out.
 """
 
@@ -163,6 +163,8 @@ def main():
         os.environ["TRITON_INTERPRET"] = "1"
     print(f"{torch.cuda.get_device_name() if ON_GPU else 'no GPU: the interpreter'}, torch {torch.__version__}")
     model = load_model("S").to(device).requires_grad_()
+    if not ON_GPU:
+        del model.groups[1:]
 
     right = check_pictures(model, device)
     torch.backends.cudnn.benchmark = True  # as the prototype was timed

@@ -34,13 +34,15 @@ class TritonBackend(Backend):
     @contextmanager
     def _working_on(self, x: Tensor) -> Iterator[None]:
         """Triton launches on the current device, and cuDNN rounds float32 to 11 bits unless told not to."""
-        allowed = torch.backends.cudnn.allow_tf32
-        torch.backends.cudnn.allow_tf32 = allowed and not self.precise
+        rounding = self.precise and torch.backends.cudnn.allow_tf32
+        if rounding:
+            torch.backends.cudnn.allow_tf32 = False
         try:
             with torch.cuda.device_of(x):
                 yield
         finally:
-            torch.backends.cudnn.allow_tf32 = allowed
+            if rounding:
+                torch.backends.cudnn.allow_tf32 = True
 
     def bytes_per_pixel(self, channels: int) -> int:
         return (52 if self.precise else 36) * feature_width(channels)

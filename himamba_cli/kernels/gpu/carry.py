@@ -3,7 +3,9 @@
 It is the scan's own method again: about sqrt(chunks) groups are summed, and then each replays after those before it.
 """
 
-# mypy: allow-untyped-defs
+# Triton builds tuples only by adding them.
+# ruff: noqa: RUF005
+# mypy: allow-untyped-defs, disable-error-code=assignment
 import math
 
 import torch

@@ -5,7 +5,6 @@ kernel reads the gradient of each folded matrix in its place, and writes the gra
 """
 
 # mypy: allow-untyped-defs
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -89,9 +88,7 @@ def zeros_like_each(tensors: Sequence[Tensor | None]) -> list[Any]:
     sizes = [0 if x is None else padded(x.numel()) for x in tensors]
     device = next(x.device for x in tensors if x is not None)
     parts = torch.zeros(sum(sizes), dtype=torch.float32, device=device).split(sizes)
-    return [
-        None if x is None else part[: math.prod(x.shape)].view(x.shape) for x, part in zip(tensors, parts, strict=True)
-    ]
+    return [None if x is None else part[: x.numel()].view(x.shape) for x, part in zip(tensors, parts, strict=True)]
 
 
 class FoldCache:

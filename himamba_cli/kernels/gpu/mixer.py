@@ -152,6 +152,7 @@ class _Mixer(torch.autograd.Function):
         skip, share, up, folded_up, *weights = weights
         count = len(Folded._fields)
         folded, raw = Folded(*weights[:count]), Parameters(*weights[count:])
+        # the None stands for the gradient of `dense`, which the convolution makes
         dskip, dshare, dup, dfolded_up, *zeros = zeros_like_each([skip, share, up, folded_up, None, *weights[1:]])
         dfolded, draw = Folded(*zeros[:count]), Parameters(*zeros[count:])
         sizes, channels = raw.sizes(), len(raw.gain)
@@ -165,8 +166,8 @@ class _Mixer(torch.autograd.Function):
 
         dx, dy, dz, gated = (torch.empty_like(like) for like in (x, y, u, u))
         over_pixels(
-            merge_backward, x, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, skip, dresult, dx, dy, dz, gated,
-            draw.out_gain, draw.out_shift, dskip, INNER=inner, D=sizes["D"], **feature_sizes(channels), **tiles,
+            merge_backward, x, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, skip, dresult, dx, dy, dz,
+            gated, draw.out_gain, draw.out_shift, dskip, INNER=inner, D=sizes["D"], **feature_sizes(channels), **tiles,
         )  # fmt: skip
         add_outer(dfolded.gate, dz, normal)
         add_outer(dfolded.out, dresult, gated)
@@ -202,6 +203,5 @@ def run_mixer(
         share, up = fusion.share.contiguous(), fusion.up.weight.contiguous()
     folds = cache.get(layer, (*raw, share, up), lambda: _fold(raw, share, up, x.values))
     skip = None if skip is None else skip.contiguous()
-    return Features(
-        *_Mixer.apply(folds, direction, region, torch.is_grad_enabled(), *x, regions, skip, share, up, *raw)
-    )
+    training = torch.is_grad_enabled()
+    return Features(*_Mixer.apply(folds, direction, region, training, *x, regions, skip, share, up, *raw))

@@ -9,7 +9,9 @@ u, delta: (batch, height, width, D), D padded. bc: (batch, height, width, 2 * N)
 rates: (N + 1, D), which is A * log2(e) and then the weight of the path from u straight to y.
 """
 
-# mypy: allow-untyped-defs
+# Triton builds tuples only by adding them.
+# ruff: noqa: RUF005
+# mypy: allow-untyped-defs, disable-error-code=assignment
 from typing import Any
 
 import torch

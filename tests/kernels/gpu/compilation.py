@@ -18,7 +18,9 @@ import torch
 from himamba_cli.kernels.layers import Direction
 from himamba_cli.models.himamba import HiMamba, HiMambaConfig
 
-SHARED_LIMITS = {75: 64 * 1024, 80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+SHARED_LIMITS = {
+    gpu: 1024 * size for gpu, size in {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
 LAYERS = {
     "S": {},
     "S-local": {"region_ssm": False},

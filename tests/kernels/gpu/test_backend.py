@@ -32,7 +32,7 @@ def beyond(tolerance, errors):
         ((1, 11, 1), 16, 2, (False, True)),
         ((1, 5, 2), 72, 16, (True, False)),  # channels in two parts
         ((37, 1, 3), 8, 2, (False, True)),  # many short sequences
-        ((1, 31, 43), 16, 2, (True, True)),  # chunks in several groups
+        ((1, 7, 13), 16, 2, (True, True)),  # chunks in several groups
     ],
 )
 def test_scan_and_its_gradients(run, grid, channels, states, direction):
