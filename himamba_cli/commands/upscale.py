@@ -144,7 +144,8 @@ class Session:
             task = self.bar.add_task("starting", total=sum(job.pixels for job in plan.jobs))
 
             def advance(job: "Job", pixels: int) -> None:
-                self.bar.update(task, advance=pixels, description=printable(Path(job.name).name))
+                self.bar.update(task, description=printable(Path(job.name).name))
+                self.bar.advance(task, pixels)  # even by 0, which starts the clock for the time left
 
             with self.bar:
                 run(plan.jobs, self.settings, self.get_engine, self.report, advance)

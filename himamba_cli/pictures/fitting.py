@@ -66,7 +66,7 @@ def enlarged(page: Page, format: Format, settings: Settings) -> Page:
 
 def fitted(metadata: Metadata, format: Format) -> Metadata:
     """Names the kinds of metadata that the format has no place for."""
-    kinds = {"EXIF": (metadata.exif, "exif"), "XMP": (metadata.xmp, "exif"), "text": (metadata.texts, "text")}
+    kinds = {"EXIF": (metadata.exif, "exif"), "XMP": (metadata.xmp, "xmp"), "text": (metadata.texts, "text")}
     kinds["IPTC"] = (metadata.photoshop, "iptc")
     metadata.dropped |= {kind for kind, (there, ability) in kinds.items() if there and not format.can(ability)}
     if metadata.dpi and not format.can("dpi"):

@@ -19,7 +19,7 @@ class Format:
     signature: bytes
     longest_side: int
     # Of: alpha (on or off), soft (alpha in between), frames, pages, hdr, icc, grey-icc, dpi (outside EXIF),
-    # exif (and XMP), iptc, text, and lossless (as well as lossy).
+    # exif, xmp, iptc, text, and lossless (as well as lossy).
     holds: str
     depths: tuple[int, ...] = (8,)
     quality: int | None = None  # the default when it is lossy
@@ -37,7 +37,7 @@ PNG = Format(
     (".png", ".apng"),
     rb"\x89PNG\r\n\x1a\n",
     1_000_000,
-    "alpha soft frames hdr icc grey-icc dpi exif iptc text",
+    "alpha soft frames hdr icc grey-icc dpi exif xmp iptc text",
     (8, 16),
 )
 TIFF = Format(
@@ -45,19 +45,24 @@ TIFF = Format(
     (".tif", ".tiff"),
     rb"II[*+]\0|MM\0[*+]",
     10_000_000,
-    "alpha soft pages icc grey-icc dpi exif iptc",
+    "alpha soft pages icc grey-icc dpi exif xmp iptc",
     (8, 16, 32),
 )
 JPEG = Format(
-    "JPEG", (".jpg", ".jpeg", ".jpe", ".jfif"), rb"\xff\xd8\xff", 65_500, "icc grey-icc dpi exif iptc text", quality=95
+    "JPEG",
+    (".jpg", ".jpeg", ".jpe", ".jfif"),
+    rb"\xff\xd8\xff",
+    65_500,
+    "icc grey-icc dpi exif xmp iptc text",
+    quality=95,
 )
-WEBP = Format("WebP", (".webp",), rb"RIFF....WEBP", 16_383, "lossless alpha soft frames icc exif", quality=95)
+WEBP = Format("WebP", (".webp",), rb"RIFF....WEBP", 16_383, "lossless alpha soft frames icc exif xmp", quality=95)
 AVIF = Format(
     "AVIF",
     (".avif",),
     rb"....ftyp(....){0,12}?avi[fs]",
     16_384,
-    "lossless alpha soft frames hdr icc exif",
+    "lossless alpha soft frames hdr icc exif xmp",
     (8, 10, 12),
     90,
 )
@@ -66,14 +71,14 @@ HEIC = Format(
     (".heic", ".heif", ".hif"),
     rb"....ftyp(....){0,12}?hei[cxms]",
     32_768,
-    "lossless alpha soft pages hdr icc grey-icc exif",
+    "lossless alpha soft pages hdr icc grey-icc exif xmp",
     (8, 10, 12),
     70,
 )
-GIF = Format("GIF", (".gif",), rb"GIF8[79]a", 65_535, "alpha frames text")
+GIF = Format("GIF", (".gif",), rb"GIF8[79]a", 65_535, "alpha frames xmp text")
 BMP = Format("BMP", (".bmp", ".dib"), rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", 32_767, "alpha soft dpi")
 JXL = Format(
-    "JPEG XL", (".jxl",), rb"\xff\x0a|\0\0\0\x0cJXL ", 65_535, "lossless alpha soft icc grey-icc exif", (8, 16), 95
+    "JPEG XL", (".jxl",), rb"\xff\x0a|\0\0\0\x0cJXL ", 65_535, "lossless alpha soft icc grey-icc exif xmp", (8, 16), 95
 )
 # TGA has no signature: this is a header whose every field is one that the format allows.
 TGA = Format(

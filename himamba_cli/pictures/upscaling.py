@@ -60,6 +60,7 @@ def run(
             from himamba_cli.pictures import enlarging
 
             engine = get_engine()
+            progress(group[0].job, 0)
             while crowded(writers := [writer for writer in writers if writer.is_alive()]):
                 writers[0].join()
             writers.append(writer := Writer(report))

@@ -80,10 +80,10 @@ def png():
     print({name: f"{os.path.getsize(name) / 1e6:.1f} MB" for name in ("imageio.png", "ours.png")})
 
 
-def huge(formats=("png", "tif", "jpg")):
+def huge():
     photograph(8000, 8000).jpegsave("in.jpg", Q=90)
     model = trivial()
-    for format in formats:
+    for format in ("png", "tif", "jpg"):
         elapsed, memory, status, messages = command("in.jpg", "-m", model, "-o", f"out.{format}")
         assert status == 0, messages
         header = pyvips.Image.new_from_file(f"out.{format}")
@@ -91,7 +91,7 @@ def huge(formats=("png", "tif", "jpg")):
         os.remove(f"out.{format}")
 
 
-def icons(side=32):
+def icons(side):
     """500 icons against the model's time for one picture of their area, without and with transparency."""
     import torch
 
@@ -140,7 +140,8 @@ if __name__ == "__main__":
     measures = {measure.__name__: measure for measure in (png, huge, icons, damaged)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=measures)
-    measure = measures[parser.parse_args().measure]
+    parser.add_argument("--side", type=int, default=32, help="of an icon")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        measure()
+        measures[arguments.measure](*[arguments.side] * (arguments.measure == "icons"))

@@ -303,3 +303,11 @@ def test_a_bmp_with_a_profile_is_read_with_it(convert, tmp_path):
     header = struct.pack("<IiiHHII16x16x4s48xIII4x", 124, 4, 4, 1, 24, 0, 48, b"DEBM", 0, 124 + 48, len(P3))
     (tmp_path / "a.bmp").write_bytes(struct.pack("<2sI4xI", b"BM", 186 + len(P3), 138) + header + rows + P3)
     assert np.abs(as_srgb(convert(tmp_path / "a.bmp")) - (215, 93, 73)).max() <= 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-16-le", "latin-1"])
+def test_xmp_in_any_encoding_survives_even_a_gif(convert, tmp_path, encoding):
+    source = save(tmp_path / "a.jpg", xmp=packet().decode().encode(encoding, "ignore"))
+    gif = convert(source, ".gif")
+    assert len(by_pillow(gif)) == 1
+    assert "Fjörd" in Image.open(convert(gif, ".png")).info["xmp"].decode()

@@ -13,11 +13,15 @@ from himamba_cli.pictures import pixels
 from himamba_cli.pictures.formats import GIF
 from himamba_cli.pictures.metadata import COMMENT
 from himamba_cli.pictures.metadata.colour import Colour
+from himamba_cli.pictures.metadata.text import text_of
 from himamba_cli.pictures.output import Output
 from himamba_cli.pictures.picture import Data, Page, Picture, Source
 
 EXTENSION, IMAGE, TRAILER = 0x21, 0x2C, 0x3B
 CONTROL, COMMENTARY, APPLICATION = 0xF9, 0xFE, 0xFF
+XMP = b"XMP DataXMP"
+# XMP is stored without lengths. A decoder takes its letters for lengths, and wherever it lands here, is led to the end.
+LANDING = bytes([1, *range(255, -1, -1), 0])
 
 
 def palette_bytes(flags: int) -> int:
@@ -57,10 +61,13 @@ def read(source: Source, data: Data) -> Picture:
             delays.append(delay)
             delay = 0
         elif label == COMMENTARY:
-            page.metadata.texts.append((COMMENT, content.decode(errors="replace")))
+            page.metadata.texts.append((COMMENT, text_of(content)))
         elif label == APPLICATION and content.startswith((b"NETSCAPE2.0\x01", b"ANIMEXTS1.0\x01")):
             repeats = int.from_bytes(content[12:14], "little")
             page.plays = repeats + 1 if repeats else 0
+        elif label == APPLICATION and content.startswith(XMP):
+            start = data.find(XMP) + len(XMP)
+            page.metadata.xmp = data[start : data.find(LANDING[:4], start)]
         elif label == APPLICATION and content.startswith(b"ICCRGBG1012"):
             page.metadata.colour = Colour(content[11:])
     if height * width < 2**28:  # else it is refused by its size; the decoder corrects a canvas that a frame overflows
@@ -87,4 +94,6 @@ def write(file: BinaryIO, output: Output) -> None:
         del image  # Windows deletes no open file
     file.write(coded[:-1])
     file.writelines(extension(COMMENTARY, text.encode()) for _, text in page.metadata.texts)
+    if page.metadata.xmp:
+        file.write(bytes([EXTENSION, APPLICATION, len(XMP)]) + XMP + page.metadata.xmp + LANDING)
     file.write(extension(APPLICATION, b"HIMAMBA 1.0", output.stamp) + bytes([TRAILER]))

@@ -13,6 +13,7 @@ from himamba_cli.pictures.formats import JPEG
 from himamba_cli.pictures.metadata import COMMENT, Metadata, attachments, exif, xmp
 from himamba_cli.pictures.metadata.colour import Colour
 from himamba_cli.pictures.metadata.ifd import Layout
+from himamba_cli.pictures.metadata.text import text_of
 from himamba_cli.pictures.output import Output, in_parallel
 from himamba_cli.pictures.picture import Data, Page, Picture, Source, Unsupported
 
@@ -66,7 +67,7 @@ def read(source: Source, data: Data) -> Picture:
         exif=exif.Exif.parse(next(iter(parts(APP1, exif.PREFIX)), b"")),
         xmp=next(iter(parts(APP1, XMP)), b""),
         photoshop=b"".join(parts(APP13, PHOTOSHOP)),
-        texts=[(COMMENT, comment_text(part)) for part in parts(COM, b"")],
+        texts=[(COMMENT, text_of(part)) for part in parts(COM, b"")],
     )
     if extension := b"".join(part[40:] for part in sorted(parts(APP1, XMP_EXTENSION))):
         metadata.xmp = xmp.joined(metadata.xmp, extension)
@@ -95,13 +96,6 @@ def decode(source: Source) -> pyvips.Image:
         if LOST_PIXELS.search(str(error)):
             raise
     return pixels.decode("jpeg", source, unlimited=True)
-
-
-def comment_text(comment: bytes) -> str:
-    try:
-        return comment.rstrip(b"\0").decode()
-    except UnicodeDecodeError:
-        return comment.rstrip(b"\0").decode("latin-1")
 
 
 def further_pictures(data: Data, index: bytes, base: int) -> set[str]:

@@ -7,6 +7,7 @@ from xml.dom.minidom import Attr, Document, Element, Text, parseString
 from xml.parsers.expat import ExpatError
 
 from himamba_cli.pictures.metadata import attachments
+from himamba_cli.pictures.metadata.text import text_of
 
 RDF = "http://www.w3.org/1999/02/22-rdf-syntax-ns#"
 NOTE = "http://ns.adobe.com/xmp/note/"
@@ -102,7 +103,11 @@ def split(packet: bytes, limit: int) -> tuple[bytes, bytes, bytes]:
 
 
 def parse(packet: bytes) -> Document:
-    return parseString(packet[packet.find(b"<") : packet.rfind(b">") + 1])
+    wide = (
+        "utf-16-be" if b"\0<\0" in packet[:5] and packet[0] != 0xFF else "utf-16-le" if b"<\0" in packet[:4] else None
+    )
+    text = packet.decode(wide, "ignore") if wide else text_of(packet)
+    return parseString(text[text.find("<") : text.rfind(">") + 1])
 
 
 def serialised(document: Document) -> bytes:
