@@ -32,7 +32,7 @@ FILES = "The output file"
 
 
 def upscale(
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Pictures or folders; - is standard input.")],
+    inputs: Annotated[list[str], Argument(metavar="INPUT", help="Pictures or folders; - is standard input.")],
     output: Annotated[
         str | None,
         Option(
