@@ -67,9 +67,9 @@ def pictures(path, size, filters="null", decoder="", siting="left"):
     return np.frombuffer(run.stdout, np.uint8).reshape(-1, height, width, 4)
 
 
-def flat_colour_error(before, after):
-    """The most that the mean of any flat block moved, in levels, and how many such blocks there are."""
-    worst = count = 0
+def flat_colour_errors(before, after):
+    """For each flat block, how many levels its colour moved."""
+    errors = []
     for old, new in zip(before, after, strict=True):
         height, width = (side // BLOCK * BLOCK for side in old.shape[:2])
         old, new = (
@@ -77,8 +77,8 @@ def flat_colour_error(before, after):
         )
         flat = (np.ptp(old, axis=(2, 3)).max(-1) <= 2) & (old[..., 0, 0, 3] > 0)
         centres = [image[flat][:, 2:-2, 2:-2].mean((1, 2)) for image in (old, new)]
-        worst, count = max(worst, np.abs(centres[0] - centres[1]).max(initial=0)), count + flat.sum()
-    return worst, count
+        errors.append(np.abs(centres[0] - centres[1]).max(-1))
+    return np.concatenate(errors)
 
 
 def time_error(before, after):

@@ -17,6 +17,12 @@ from himamba_cli.video.reading import without_unused_alpha
 from himamba_cli.video.request import Request, Watcher
 from himamba_cli.video.source import probe
 
+NO_ROOM = {
+    errno.ENOSPC: "the disk is full; make room",
+    errno.EDQUOT: "the disk quota is used up; make room",
+    errno.EFBIG: "too large a file for this disk; move the .unfinished folder and the output to another",
+}
+
 
 def upscale_video(
     engines: Engine | Sequence[Engine],
@@ -42,11 +48,14 @@ def upscale_video(
         try:
             job.begin(plan.settings | {"model": engines[0].fingerprint}, request.overwrite, watcher.note)
             _work(plan, job, engines, watcher)
+        except (KeyboardInterrupt, SystemExit):
+            if job.segments():
+                watcher.note(f"stopped; the same command goes on from the work in {job.folder}")
+            raise
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if error.errno not in NO_ROOM:
                 raise
-            cause = "the disk allows no file so large" if error.errno == errno.EFBIG else "the disk is full"
-            raise HimambaError(f"{plan.output}: {cause}; make room, and the same command goes on") from error
+            raise HimambaError(f"{plan.output}: {NO_ROOM[error.errno]}, and the same command goes on") from error
         if _stamp(path) != stamp:
             raise HimambaError(f"{path}: it changed while it was read; run the command again")
         job.deliver()

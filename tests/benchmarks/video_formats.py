@@ -36,16 +36,13 @@ def check(engine, source, folder, crf):
     size = (width, height) if "rotation of" in before else (height, width)
     decoder = "-c:v libvpx-vp9" if "alpha_mode" in before else ""
     some = f"select=not(mod(n\\,{len(old) // 8 + 1}))"
-    error, blocks = films.flat_colour_error(
+    errors = films.flat_colour_errors(
         films.pictures(source, size, f"{fields},{some}", decoder), films.pictures(output, size, some, decoder)
     )
     late = films.time_error(old, new) * 1000
-    print(
-        f"{output.name:48} {len(new):4} frames {late:5.2f} ms {error:5.2f} levels in {blocks:6} blocks",
-        *lost,
-        flush=True,
-    )
-    return not lost and late <= 1.01 and error <= 2
+    colours = f"{errors.max(initial=0):4.2f} levels, {(errors > 2).sum()} of {len(errors)} flat blocks above 2"
+    print(f"{output.name:46} {len(new):4} frames, {late:4.2f} ms, {colours}", *lost, flush=True)
+    return not lost and late <= 1.01 and (errors <= 2).all()
 
 
 if __name__ == "__main__":

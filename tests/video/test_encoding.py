@@ -22,8 +22,8 @@ def bars(tmp_path_factory):
 
 
 def assert_same_colours(source, output, size=(96, 224), decoder=""):
-    error, blocks = films.flat_colour_error(films.pictures(source, size), films.pictures(output, size, decoder=decoder))
-    assert blocks > 100 and error <= 2
+    errors = films.flat_colour_errors(films.pictures(source, size), films.pictures(output, size, decoder=decoder))
+    assert len(errors) > 100 and errors.max() <= 2
 
 
 @pytest.mark.parametrize(
