@@ -182,7 +182,7 @@ def _enlarged(plan: Plan, engine: Engine, frames: Iterator[Frame], size: Size) -
     inner = max(round(height / max(wider, 1)), 1), max(round(width * min(wider, 1)), 1)
     top, left = (height - inner[0]) // 2, (width - inner[1]) // 2
     bars = left, width - inner[1] - left, top, height - inner[0] - top
-    for image in engine.frames(images(), inner, precise=source.coding.layout.depth > 8):
+    for image in engine.frames(images(), inner, precise=source.coding.layout.depth > 10):
         frame, excess = waiting.popleft()
         image = image if excess is None else with_excess(image, excess)
         yield frame, pad(image, bars) if any(bars) else image
