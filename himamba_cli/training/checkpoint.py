@@ -14,7 +14,7 @@ from torch import Tensor
 from himamba_cli.errors import HimambaError
 from himamba_cli.files import written_whole
 from himamba_cli.models.catalogue import EXPORT
-from himamba_cli.training.folder import CHECKPOINT, CURVES, METRICS, SAMPLES
+from himamba_cli.training.folder import CHECKPOINT, CURVES, METRICS, SAMPLES, SPARE_CARD
 from himamba_cli.training.progress import Progress
 from himamba_cli.training.recipe import Recipe
 
@@ -70,7 +70,12 @@ def load_checkpoint(folder: Path, recipe: Recipe) -> Checkpoint | None:
     """The checkpoint of an earlier run of this recipe, or None if the folder is free for a new one."""
     path = folder / CHECKPOINT
     if not path.exists():
-        for name in (EXPORT, EXPORT.with_name("README.md"), METRICS, CURVES, SAMPLES):
+        exported = folder / EXPORT.parent
+        if exported.is_file() or any(exported.glob("[!.]*")):
+            raise HimambaError(
+                f"{exported}: it is in use, and a run needs it for what you upload; choose another --out"
+            )
+        for name in (SPARE_CARD, METRICS, CURVES, SAMPLES):
             if (folder / name).exists():
                 raise HimambaError(f"{folder / name}: a new run would replace it; choose another --out")
         return None

@@ -8,12 +8,15 @@ from himamba_cli.files import written_whole
 from himamba_cli.models.catalogue import CATALOGUE, EXPORT
 from himamba_cli.models.network import Network
 from himamba_cli.models.weights import save_weights
+from himamba_cli.training.cache import digest
+from himamba_cli.training.folder import SPARE_CARD
 from himamba_cli.training.progress import Progress
 from himamba_cli.training.recipe import LossSettings, Recipe
 from himamba_cli.training.recipe_files import PLACES
 from himamba_cli.training.sources import DATA_SETS
 
 PRIVATE = (*PLACES, "data.pairs", "clips.listed", "clips.without")
+SEAL = "\n<!-- generated "
 CARD = """\
 ---
 library_name: himamba
@@ -42,7 +45,7 @@ PSNR in dB on the middle of held-out pictures, degraded as in training.
 ## Training
 
 {steps:,} steps in {minutes:,.1f} minutes{unfinished}, on {data}.
-The terms of that data may limit how these weights can be used.
+The terms of that data, and of any model that these weights started or learnt from, may limit how they can be used.
 
 ```toml
 {recipe}
@@ -50,7 +53,8 @@ The terms of that data may limit how these weights can be used.
 """
 
 
-def export(network: Network, recipe: Recipe, data: str, progress: Progress, folder: Path) -> None:
+def export(network: Network, recipe: Recipe, data: str, progress: Progress, folder: Path) -> Path:
+    """Gives the place of the new card, which never replaces one that has been edited."""
     save_weights(network, folder / EXPORT)
     spent, latest = recipe.budget.spent(progress.step, progress.seconds), progress.rows[-1].psnr
     card = CARD.format(
@@ -68,8 +72,16 @@ def export(network: Network, recipe: Recipe, data: str, progress: Progress, fold
         data=data,
         recipe=public_recipe(recipe),
     )
-    with written_whole((folder / EXPORT).with_name("README.md")) as partial:
-        partial.write_text(card, "utf-8")
+    path = (folder / EXPORT).with_name("README.md")
+    if path.exists() and (present := path.read_text("utf-8", "replace")) != _sealed(present.rpartition(SEAL)[0]):
+        path = folder / SPARE_CARD
+    with written_whole(path) as partial:
+        partial.write_text(_sealed(card), "utf-8")
+    return path
+
+
+def _sealed(card: str) -> str:
+    return f"{card}{SEAL}{digest(card)} -->\n"
 
 
 def public_recipe(recipe: Recipe) -> str:

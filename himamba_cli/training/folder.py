@@ -4,6 +4,7 @@ from pathlib import Path
 
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.csv"
+SPARE_CARD = "card.md"  # the generated one, once the exported one has been edited
 CURVES = "curves.png"
 SAMPLES = "samples.png"
 

@@ -17,6 +17,7 @@ from himamba_cli.kernels import load_backend
 from himamba_cli.training import reports
 from himamba_cli.training.checkpoint import Checkpoint, claimed, load_checkpoint, save_checkpoint
 from himamba_cli.training.export import export
+from himamba_cli.training.folder import SPARE_CARD
 from himamba_cli.training.learner import Learner
 from himamba_cli.training.losses import Loss
 from himamba_cli.training.memory import choose_parts
@@ -76,6 +77,7 @@ class Run:
         self._progress = self._resumed(checkpoint) if checkpoint else Progress()
         self._examples: list[Example] = []
         self._validation_cost = 0.0
+        self._card: Path | None = None
         count = sum(value.numel() for value in network.parameters() if value.requires_grad)
         watcher.say(
             f"Training {count:,} parameters on {self._task.description}, "
@@ -183,7 +185,10 @@ class Run:
         progress, folder = self._progress, self._folder
         self._validate()
         save_checkpoint(Checkpoint(self._recipe, self._task.fingerprint, progress, self._learner.tensors()), folder)
-        export(self._learner.averaged(progress.ailing), self._recipe, self._task.description, progress, folder)
+        card = export(self._learner.averaged(progress.ailing), self._recipe, self._task.description, progress, folder)
+        if card != self._card and card.name == SPARE_CARD:
+            self._watcher.say(f"The exported card has been edited, so it stays; the present scores are in {card}")
+        self._card = card
         reports.write_metrics(progress, folder)
         reports.draw_samples(self._examples, folder)
         reports.draw_curves(progress, folder)

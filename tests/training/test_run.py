@@ -1,6 +1,7 @@
 import csv
 import itertools
 import re
+import shutil
 import signal
 import tomllib
 
@@ -131,7 +132,7 @@ def test_the_export_holds_only_weights_and_a_card_without_private_names(train, p
     for secret in (b"holiday", b"trivial", bytes(tmp_path.parent), b"0.png"):
         assert not any(secret in path.read_bytes() for path in files)
     card = files[0].read_text()
-    assert tomllib.loads(card.split("```toml")[1].strip("`\n"))["data"]["pictures"] == ["private"]
+    assert tomllib.loads(card.split("```")[-2].removeprefix("toml"))["data"]["pictures"] == ["private"]
     with (tmp_path / "run/metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert (rows[0]["step"], rows[-1]["step"]) == ("0", "4") and f"{float(rows[-1]['psnr_x2']):.2f}" in card
@@ -159,7 +160,24 @@ def test_another_run_is_not_overwritten(train, pictures, tmp_path):
     path.write_bytes(b"cut")
     assert "damaged" in train(data=moved).err
     path.unlink()
-    assert "a new run would replace it" in train(data=moved).err
+    assert "export: it is in use" in train(data=moved).err
+    shutil.rmtree(tmp_path / "run/export")
+    assert "metrics.csv: a new run would replace it" in train(data=moved).err
+
+
+def test_the_users_own_export_folder_does_not_become_the_one_to_upload(train, pictures, tmp_path):
+    pictures(1, folder="run/export")
+    assert train().status == 1
+    assert [path.name for path in (tmp_path / "run").rglob("*")] == ["export", "0.png"]
+
+
+def test_a_card_is_renewed_until_it_is_edited(train, tmp_path):
+    card = tmp_path / "run/export/README.md"
+    train()
+    assert "edited" not in train("budget.steps=5").err and "5 steps" in card.read_text()
+    card.write_text(edited := card.read_text().replace("tags:", "license: mit\ntags:"))
+    assert train("budget.steps=6", "report.minutes=0").err.count("edited") == 1
+    assert card.read_text() == edited and "6 steps" in (tmp_path / "run/card.md").read_text()
 
 
 def test_a_run_inside_its_data_folder_does_not_train_on_its_own_reports(train, pictures):
