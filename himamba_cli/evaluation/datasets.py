@@ -15,6 +15,7 @@ from torch import Tensor
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.evaluation.bicubic import crop_to_multiple, reduce
+from himamba_cli.evaluation.downloads import ARCHIVES
 from himamba_cli.evaluation.metrics import SSIM_WINDOW, to_levels
 from himamba_cli.evaluation.pairs import INPUT_NAMES, TRUTH_NAMES, pair_files
 from himamba_cli.evaluation.standard_sets import Protocol, StandardSet, standard_set
@@ -56,6 +57,8 @@ def open_dataset(path: Path, inputs: Path | None = None) -> Dataset:
     if path.is_file():
         if inputs:
             raise HimambaError(f"{path}: --inputs goes with a folder of ground truth, and this is a file")
+        if path.suffix.lower() in ARCHIVES:
+            raise HimambaError(f"{path}: this is an archive; unpack it, and give --data the folder")
         return Dataset(path.name, (Item(path.name, ((None, path),), video_file=not is_picture(path)),))
     pairs: list[Pair] = [*pair_files(inputs, path)] if inputs else _find_pairs(path)
     if not pairs:
@@ -123,11 +126,15 @@ def _find_pairs(folder: Path) -> list[Pair]:
     if truths:
         return [(None, path) for path in find_pictures(truths)]
     pictures = find_pictures(folder, recursive=False)
-    reductions = {path.stem[:-2] + "LR" for path in pictures if path.stem.endswith("_HR")}
-    own: list[Pair] = [(None, path) for path in pictures if path.stem not in reductions]
-    return own + [
-        pair for path in folders if not folder.resolve().is_relative_to(path.resolve()) for pair in _find_pairs(path)
-    ]
+    own: list[Pair] = [(None, path) for path in _without_reductions(pictures)]
+    inner = (path for path in _without_reductions(folders) if not folder.resolve().is_relative_to(path.resolve()))
+    return own + [pair for path in inner for pair in _find_pairs(path)]
+
+
+def _without_reductions(paths: list[Path]) -> list[Path]:
+    """baby_LR.png is a copy of baby_HR.png, as DIV2K_valid_LR_bicubic is of DIV2K_valid_HR."""
+    reductions = tuple(path.stem.removesuffix("HR") + "LR" for path in paths if path.stem.endswith("_HR"))
+    return [path for path in paths if not path.stem.startswith(reductions)]
 
 
 def _in_number_order(path: Path) -> list[str | int]:
@@ -143,7 +150,10 @@ def _are_frames(paths: list[Path]) -> bool:
 
 
 def _likeness(*paths: Path) -> float:
-    first, second = (F.adaptive_avg_pool2d(read_picture(path).float(), 8).flatten() for path in paths)
+    pictures = [read_picture(path) for path in paths]
+    if pictures[0].shape != pictures[1].shape:  # scanned pages look alike too
+        return 0
+    first, second = (F.adaptive_avg_pool2d(picture.float(), 8).flatten() for picture in pictures)
     return F.cosine_similarity(first - first.mean(), second - second.mean(), 0).item()
 
 

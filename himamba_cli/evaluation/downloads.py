@@ -16,6 +16,7 @@ from himamba_cli.errors import HimambaError
 
 Progress = Callable[[int, int | None], None]  # bytes here, and bytes in all if the server says
 TIMEOUT_SECONDS = 30
+ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 
 
 def cache_folder() -> Path:

@@ -6,8 +6,8 @@ from pathlib import Path
 from himamba_cli.errors import HimambaError
 from himamba_cli.pictures.finding import find_pictures
 
-TRUTH_NAMES = ("gt", "hr", "hq", "sharp", "target", "truth")
-INPUT_NAMES = ("lq", "lr", "blur", "input", "inputs")
+TRUTH_NAMES = ("gt", "gtmod12", "groundtruth", "high", "hr", "hq", "sharp", "target", "targets", "truth")
+INPUT_NAMES = ("low", "lq", "lr", "blur", "blurry", "input", "inputs")
 MARK = re.compile(rf"([-_. ]?x\d+|[-_. ]({'|'.join(TRUTH_NAMES + INPUT_NAMES)}))$")  # babyx4, baby_x4, baby_LR
 
 

@@ -28,6 +28,22 @@ def test_numbered_photographs_are_not_a_clip_even_with_a_burst_among_them(tmp_pa
     assert [item.moving for item in open_dataset(tmp_path).items] == [False] * 5
 
 
+def test_numbered_scans_of_different_sizes_are_not_a_clip(tmp_path):
+    save(tmp_path, {f"page{i}.png": PHOTO[i:] for i in range(3)})
+    assert [item.moving for item in open_dataset(tmp_path).items] == [False] * 3
+
+
+def test_the_folders_that_train_pairs_are_scored_as_pairs(tmp_path):
+    save(tmp_path, {"high/a.png": PHOTO, "low/a.png": PHOTO[::2, ::2]})
+    assert open_dataset(tmp_path).scale == 2
+
+
+def test_an_archive_is_not_taken_for_a_video(tmp_path):
+    (tmp_path / "set.ZIP").touch()
+    with pytest.raises(HimambaError, match="unpack it"):
+        open_dataset(tmp_path / "set.ZIP")
+
+
 def test_pairs_match_whatever_their_format_case_and_mark(tmp_path):
     truths = {"HR/Baby.bmp": PHOTO, "HR/box1.png": PHOTO, "HR/box2.png": PHOTO, "HR/é_HR.png": PHOTO[:127]}
     low = PHOTO[::2, ::2]
@@ -45,7 +61,15 @@ def test_gopros_scenes_are_paired_and_scored_on_rgb(tmp_path):
     assert not dataset.protocol(dataset.scale).luma
 
 
-@pytest.mark.parametrize("names", [("HR/a_HR.png", "LR/X2/a_HRx2.png"), ("a_HR.png", "a_LR.png")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("HR/a_HR.png", "LR/X2/a_HRx2.png"),
+        ("a_HR.png", "a_LR.png"),
+        ("GTmod12/a.png", "LRbicx2/a.png"),
+        ("DIV2K_valid_HR/0801.png", "DIV2K_valid_LR_bicubic/X2/0801x2.png"),
+    ],
+)
 def test_a_sets_own_reductions_are_not_taken_for_ground_truth(tmp_path, names):
     save(tmp_path, dict(zip(names, (PHOTO, PHOTO[::2, ::2]), strict=True)))
     assert [item.files for item in open_dataset(tmp_path).items] == [((None, tmp_path / names[0]),)]
@@ -68,7 +92,7 @@ def test_jpeg_damages_the_input_alone(tmp_path):
         ({"lr/ax2.png": PHOTO, "lr/ax4.png": PHOTO, "hr/a.png": PHOTO}, "ax4.png: ax2.png is already"),
         ({"blur/a.png": PHOTO, "blur/a.jpg": PHOTO, "sharp/a.png": PHOTO}, "a.png: a.jpg has the same name"),
         ({"blur/a.png": PHOTO[:, 1:], "sharp/a.png": PHOTO}, "a.png: is 127x128, .*128x128"),
-        ({"c/1.png": PHOTO, "c/2.png": PHOTO, "c/3.png": PHOTO[4:]}, "3.png: is 128x124, but the frames"),
+        ({f"c/{i}.png": PHOTO[4 * (i == 3) :] for i in range(4)}, "3.png: is 128x124, but the frames"),
         ({"icon.png": PHOTO[:16, :16]}, "icon.png: 16x16 is too small"),
     ],
 )
