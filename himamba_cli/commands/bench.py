@@ -140,6 +140,8 @@ def bench(
         raise UsageError("--inputs needs exactly one --data, the folder of their ground truth")
     if only == Part.speed and (data or jpeg or plot):
         raise UsageError("--data, --jpeg and --plot need quality, which --only speed leaves out")
+    if only == Part.quality and (sizes or compare):
+        raise UsageError("--size and --compare need speed, which --only quality leaves out")
     if at and not lam:
         raise UsageError("--at needs --lam")
     if lam and (data or jpeg or sizes or compare or ensemble or only or len(scales) > 1):

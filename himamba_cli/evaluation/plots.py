@@ -1,6 +1,8 @@
 """The figures of `himamba bench`."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -38,21 +40,18 @@ def draw_comparison(report: Report, path: Path, format: str) -> None:
     for quality in report.quality:
         groups.setdefault((quality.dataset.name, quality.scale), []).append(quality)
     widths = [5.5] * bool(report.speed) + [INCHES * (1 + max(map(len, groups.values())))]
-    with matplotlib.rc_context(STYLE):
-        figure = Figure((sum(widths), (2 * INCHES + 0.7) * len(groups)), layout="constrained")
+    with _drawing((sum(widths), (2 * INCHES + 0.7) * len(groups)), path, format) as figure:
         rows = figure.subfigures(len(groups), len(widths), squeeze=False, width_ratios=widths)
         for panels, ((dataset, scale), group) in zip(rows, groups.items(), strict=True):
             panels[0].suptitle(f"{dataset} at x{scale}", fontweight="bold")
             if report.speed:
                 _quality_against_time(panels[0].subplots(), group, report)
             _crops(panels[-1].subplots(len(group[0].crops), len(group) + 1, squeeze=False), group)
-        figure.savefig(path, format=format, dpi=150)
 
 
 def draw_attributions(scene: Scene, attributions: Sequence[Attribution], path: Path, format: str) -> None:
     height, width = scene.truth.shape[1:]
-    with matplotlib.rc_context(STYLE):
-        figure = Figure((12, 3.3 * len(attributions)), layout="constrained")
+    with _drawing((12, 3.3 * len(attributions)), path, format) as figure:
         for axes, each in zip(figure.subplots(len(attributions), 4, squeeze=False), attributions, strict=True):
             _show(axes[0], scene.truth, "ground truth, and the patch")
             _show(axes[1], torch.ones(3, height, width), f"{each.model}: diffusion index {each.diffusion_index:.2f}")
@@ -64,6 +63,14 @@ def draw_attributions(scene: Scene, attributions: Sequence[Attribution], path: P
             axes[2].imshow(weights, cmap="Reds", vmin=-2, vmax=1, alpha=weights**0.5, **place)
             for panel in axes:
                 panel.add_patch(Rectangle((scene.left, scene.top), PATCH, PATCH, fill=False, color="dodgerblue"))
+
+
+@contextmanager
+def _drawing(inches: tuple[float, float], path: Path, format: str) -> Iterator[Figure]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # drawn as boxes
+        figure = Figure(inches, layout="constrained")
+        yield figure
         figure.savefig(path, format=format, dpi=150)
 
 

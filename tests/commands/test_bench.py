@@ -74,12 +74,13 @@ def test_a_row_that_fails_does_not_cost_the_others(himamba, trivial_weights, mon
     assert "bicubic" in result.out
 
 
+@pytest.mark.filterwarnings("error:Glyph")
 def test_names_stay_text_in_tables_and_plots(himamba, trivial_weights, tmp_path):
-    name = "[red]$^{x$.safetensors"
+    name = "[red]$^{x$写真.safetensors"
     shutil.copy(trivial_weights, name)
     result = himamba("bench", "-m", name, "--data", "truth", "--size", "8x8", "--plot", "plot.svg")
     assert result.out.count(name) == 2
-    assert name in (tmp_path / "plot.svg").read_text()
+    assert name in (tmp_path / "plot.svg").read_text("utf-8")
 
 
 def test_the_attribution_map_is_drawn_and_replaces_nothing(himamba, trivial_weights, tmp_path):
@@ -97,6 +98,7 @@ def test_the_attribution_map_is_drawn_and_replaces_nothing(himamba, trivial_weig
         (["--size", "big"], 2, "--size big"),
         (["--size", "0x5"], 2, "from 1 to"),
         (["--inputs", "truth"], 2, "one --data"),
+        (["--only", "quality", "--compare"], 2, "need speed"),
         (["--plot", "plot.doc"], 2, "plot.doc"),
         (["--data", "Set6"], 1, "Set6: no such folder"),
         (["--data", "truth", "--inputs", "nowhere"], 1, "nowhere"),
