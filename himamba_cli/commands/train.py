@@ -56,13 +56,15 @@ def train(
     leads = Processes().leads
     progress, stopped_by = run.train(loaded, folder, TrainingView(silent=not leads), device, backend)
     if leads:
-        first, last = progress.rows[0].psnr, progress.rows[-1].psnr
+        first, last = progress.scored[0], progress.scored[-1]
+        since = f"at step {first.step:,}" if first.step else "at the start"
         for line in (
             f"Saved at step {progress.step:,}; the same command goes on from there"
             if stopped_by
             else f"Finished at step {progress.step:,}",
             *(
-                f"Held out, x{scale}: {last[scale]:.2f} dB, from {first[scale]:.2f} at the start (bicubic: {base:.2f})"
+                f"Held out, x{scale}: {last.psnr[scale]:.2f} dB, from {first.psnr[scale]:.2f} {since} "
+                f"(bicubic: {base:.2f})"
                 for scale, base in progress.bicubic.items()
             ),
             f"Use the weights with -m {shlex.quote(str(folder))}",

@@ -79,7 +79,7 @@ def _panel(status: "Status") -> Group:
     losses = [row.loss for row in rows if row.loss is not None]
     figures.add_row("loss", f"{progress.loss or float('nan'):.5f}", _sparkline(losses), skipped)
     for scale, baseline in progress.bicubic.items():
-        values = [row.psnr[scale] for row in rows]
+        values = [row.psnr[scale] for row in progress.scored]
         gain = f"{values[-1] - baseline:+.2f} on bicubic"
         figures.add_row(f"held-out x{scale}", f"{values[-1]:.2f} dB", _sparkline(values), gain)
     return Group(heading, figures)

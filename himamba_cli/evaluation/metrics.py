@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 SSIM_WINDOW = 11
+PERFECT = 100.0  # dB, so that one flat picture does not make a mean infinite
 
 
 def to_levels(images: Tensor) -> Tensor:

@@ -13,9 +13,8 @@ from torch import Tensor
 from himamba_cli.engine import Engine
 from himamba_cli.evaluation.bicubic import enlarge
 from himamba_cli.evaluation.datasets import Dataset, Item, read_item
-from himamba_cli.evaluation.metrics import flicker, psnr, ssim, to_levels
+from himamba_cli.evaluation.metrics import PERFECT, flicker, psnr, ssim, to_levels
 
-PERFECT = 100.0  # dB, so that one black frame does not make a mean infinite
 CROPS, CROP_SIDE = 2, 96
 
 

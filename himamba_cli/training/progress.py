@@ -20,7 +20,7 @@ class Row(BaseModel):
     seconds: float
     loss: float | None
     pace: float
-    psnr: dict[int, float]  # by scale
+    psnr: dict[int, float]  # by scale; empty if the held-out pictures have changed since
 
 
 class Progress(BaseModel):
@@ -50,6 +50,14 @@ class Progress(BaseModel):
     @property
     def ailing(self) -> bool:
         return self.bad_in_a_row >= PATIENCE // 3
+
+    @property
+    def scored(self) -> list[Row]:
+        return [row for row in self.rows if row.psnr]
+
+    def forget_scores(self) -> None:
+        """Scores on other pictures compare neither with new ones nor with the new baseline."""
+        self.bicubic, self.rows = {}, [row.model_copy(update={"psnr": {}}) for row in self.rows]
 
     def judge(self, loss: float, taken: bool) -> Literal["good", "bad", "go back"]:
         """Count a step."""

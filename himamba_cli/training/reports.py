@@ -10,14 +10,13 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from himamba_cli.evaluation.bicubic import enlarge
-from himamba_cli.evaluation.metrics import psnr, to_levels
+from himamba_cli.evaluation.metrics import PERFECT, psnr, to_levels
 from himamba_cli.files import written_whole
 from himamba_cli.training.folder import CURVES, METRICS, SAMPLES
 from himamba_cli.training.progress import Progress
 from himamba_cli.training.task import Example
 
 SAMPLE_SIDE, SAMPLE_ROWS = 288, 4
-BEST_PSNR = 100  # for a flat picture, whose infinity would swallow a mean
 
 
 def bicubic(example: Example) -> Tensor:
@@ -30,7 +29,7 @@ def scores(examples: list[Example], result: Callable[[Example], Tensor] = lambda
     for example in examples:
         enlarges = example.scale > 1
         score = psnr(result(example), example.target, border=example.scale * enlarges, luma=enlarges)
-        found[example.scale].append(min(score.item(), BEST_PSNR))
+        found[example.scale].append(min(score.item(), PERFECT))
     return {scale: fmean(values) for scale, values in sorted(found.items())}
 
 
@@ -40,9 +39,8 @@ def write_metrics(progress: Progress, folder: Path) -> None:
         table.writerow(["step", "seconds", "loss", "share_of_rate", *(f"psnr_x{scale}" for scale in progress.bicubic)])
         for row in progress.rows:
             loss = "" if row.loss is None else f"{row.loss:.6f}"
-            table.writerow(
-                [row.step, f"{row.seconds:.1f}", loss, f"{row.pace:.4f}", *(f"{x:.4f}" for x in row.psnr.values())]
-            )
+            psnrs = (f"{row.psnr[scale]:.4f}" if row.psnr else "" for scale in progress.bicubic)
+            table.writerow([row.step, f"{row.seconds:.1f}", loss, f"{row.pace:.4f}", *psnrs])
 
 
 def draw_curves(progress: Progress, folder: Path) -> None:
@@ -51,7 +49,7 @@ def draw_curves(progress: Progress, folder: Path) -> None:
     figure = Figure(figsize=(10, 3.8))
     figure.subplots_adjust(left=0.08, right=0.98, bottom=0.14, top=0.91, wspace=0.2)
     losses, gains = figure.subplots(1, 2, sharex=True)
-    rows, trained = progress.rows, [row for row in progress.rows if row.loss is not None]
+    rows, trained = progress.scored, [row for row in progress.rows if row.loss is not None]
     losses.plot([row.step for row in trained], [row.loss or 0 for row in trained], ".-", color="0.25")
     for scale, baseline in progress.bicubic.items():
         label = f"x{scale}: {rows[-1].psnr[scale]:.2f} dB"

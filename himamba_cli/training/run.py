@@ -30,7 +30,9 @@ from himamba_cli.training.stills import Stills
 from himamba_cli.training.task import Example, Messages, Task
 
 DAY = 24 * 3600
+CPU_DAY = DAY * 1e12  # multiply-adds, generously
 ESTIMATE_AFTER = 5  # seconds
+QUICKER = "For a result in minutes, try `himamba train fast` or `himamba train finetune --data FOLDER`"
 
 
 class Status(NamedTuple):
@@ -69,6 +71,10 @@ class Run:
         network, ops = new_network(recipe).to(device).train(), load_backend(backend, device)
         self._device, self._backend = device, ops.name
         checkpoint = processes.from_leader(load_checkpoint(folder, recipe) if processes.leads else None)
+        count = sum(value.numel() for value in network.parameters() if value.requires_grad)
+        work = 3 * count * recipe.batch.size * recipe.batch.crop**2 * (recipe.budget.steps or 0)
+        if device.type == "cpu" and not checkpoint and work > CPU_DAY:  # said before any download
+            watcher.say(f"This budget is meant for a GPU, and a CPU will need days or more. {QUICKER}")
         loss = Loss(recipe.loss, self._device)
         parts = choose_parts(recipe, network, ops, processes.count)
         part = recipe.cut_into(parts * processes.count)
@@ -78,7 +84,6 @@ class Run:
         self._examples: list[Example] = []
         self._validation_cost = 0.0
         self._card: Path | None = None
-        count = sum(value.numel() for value in network.parameters() if value.requires_grad)
         watcher.say(
             f"Training {count:,} parameters on {self._task.description}, "
             f"with the {self._backend} backend on {f'{processes.count} x ' * (processes.count > 1)}{self._device}"
@@ -86,7 +91,7 @@ class Run:
 
     def finish(self) -> Outcome:
         progress, budget = self._progress, self._recipe.budget
-        if not progress.rows:
+        if not progress.bicubic:
             self._validate()
         first_step, first_second, stopped_by = progress.step, progress.seconds, 0
         with _noting_signals(self._watcher) as signals, self._watcher.watching() as show:
@@ -147,10 +152,7 @@ class Run:
         if 30 < left < 2 * DAY:
             self._watcher.say(f"About {timedelta(seconds=round(left))} to go here, for {steps:,} more steps")
         elif left >= 2 * DAY:
-            self._watcher.say(
-                f"About {left / DAY:,.0f} days to go here. For a result in minutes, "
-                "try `himamba train fast` or `himamba train finetune --data FOLDER`"
-            )
+            self._watcher.say(f"About {left / DAY:,.0f} days to go here. {QUICKER}")
 
     def _validation_is_due(self, spent: float) -> bool:
         """Twenty times in a run, as long as that takes under a twentieth of its time."""
@@ -175,7 +177,7 @@ class Run:
             pace=self._pace(self._recipe.budget.spent(progress.step, progress.seconds)),
             psnr=reports.scores(self._examples),
         )
-        self._validation_cost = time.monotonic() - began if progress.rows else 0  # the first compiles
+        self._validation_cost = time.monotonic() - began if progress.bicubic else 0  # the first compiles
         progress.rows = [*(earlier for earlier in progress.rows if earlier.step < row.step), row]
         progress.bicubic = progress.bicubic or reports.scores(self._examples, reports.bicubic)
 
@@ -201,11 +203,13 @@ class Run:
         return Stills(recipe, self._device, self._backend, self._watcher)
 
     def _resumed(self, checkpoint: Checkpoint) -> Progress:
-        if checkpoint.fingerprint != self._task.fingerprint:
-            if checkpoint.recipe.data.pictures != self._recipe.data.pictures:
-                raise HimambaError(f"{self._folder}: it holds a run on other pictures; choose another --out")
-            self._watcher.say("The pictures have changed since this run began, so held-out scores may jump")
-            checkpoint.progress.bicubic = {}
+        same_pictures = checkpoint.fingerprint == self._task.fingerprint
+        if not same_pictures and checkpoint.recipe.data.pictures != self._recipe.data.pictures:
+            raise HimambaError(f"{self._folder}: it holds a run on other pictures; choose another --out")
+        if not same_pictures or checkpoint.recipe.report.crop != self._recipe.report.crop:
+            changed = "report.crop has" if same_pictures else "The pictures have"
+            self._watcher.say(f"{changed} changed since this run began, so held-out scores start afresh")
+            checkpoint.progress.forget_scores()
         expected = {name: tensor.shape for name, tensor in self._learner.tensors().items()}
         if expected != {name: tensor.shape for name, tensor in checkpoint.tensors.items()}:
             raise HimambaError(f"{self._folder}: it holds a run of another model; choose another --out")

@@ -7,7 +7,8 @@ from stand_ins import trivial_network
 
 from himamba_cli.engine import Engine
 from himamba_cli.evaluation.datasets import open_dataset
-from himamba_cli.evaluation.quality import PERFECT, measure_quality
+from himamba_cli.evaluation.metrics import PERFECT
+from himamba_cli.evaluation.quality import measure_quality
 from himamba_cli.evaluation.standard_sets import standard_set
 
 

@@ -72,9 +72,10 @@ def test_with_no_network_the_last_line_shows_data(himamba, elsewhere, monkeypatc
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setenv("HIMAMBA_MIRROR", f"http://127.0.0.1:{deaf.getsockname()[1]}")
-        result = himamba("train", "recipes/lightweight_x2.toml", "--backend", "reference")
+        result = himamba("train", "recipes/lightweight_x2.toml", "--backend", "reference", "--device", "cpu")
     assert result.status == 1 and "--data FOLDER" in result.err.splitlines()[-1]
     assert not Path("runs").exists()
+    assert result.err.index("a CPU will need days") < result.err.index("Downloading")
 
 
 def test_a_killed_run_ends_with_the_weights_of_an_unbroken_one(himamba, tiny, tmp_path):

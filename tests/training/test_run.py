@@ -180,6 +180,20 @@ def test_a_card_is_renewed_until_it_is_edited(train, tmp_path):
     assert card.read_text() == edited and "6 steps" in (tmp_path / "run/card.md").read_text()
 
 
+@pytest.mark.parametrize("change", ["pictures", "report.crop"])
+def test_scores_on_other_held_out_pixels_are_not_compared(change, train, pictures, tmp_path):
+    data = pictures(5)
+    train(data=data)
+    settings = ["budget.steps=5", *["report.crop=30"] * (change == "report.crop")]
+    if change == "pictures":
+        pictures(5, 70)
+    resumed, fresh = train(*settings, data=data), train(*settings, data=data, out="fresh")
+    assert change in resumed.err and "at step 4 (bicubic" in resumed.out
+    assert re.findall("bicubic: .*", resumed.out) == re.findall("bicubic: .*", fresh.out)
+    with (tmp_path / "run/metrics.csv").open() as file:
+        assert [row["step"] for row in csv.DictReader(file) if row["psnr_x2"]] == ["4", "5"]
+
+
 def test_a_run_inside_its_data_folder_does_not_train_on_its_own_reports(train, pictures):
     data = pictures(5)
     train(data=data, out="pictures/run")
