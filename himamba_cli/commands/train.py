@@ -1,6 +1,5 @@
 """`himamba train`"""
 
-import shlex
 from pathlib import Path, PureWindowsPath
 from typing import Annotated
 
@@ -50,6 +49,7 @@ def train(
 
     from himamba_cli.commands.training_view import TrainingView
     from himamba_cli.training import run
+    from himamba_cli.training.folder import as_model
     from himamba_cli.training.processes import Processes
 
     folder = out or Path("runs", PureWindowsPath(recipe).name.lower().removesuffix(".toml"))
@@ -67,7 +67,7 @@ def train(
                 f"(bicubic: {base:.2f})"
                 for scale, base in progress.bicubic.items()
             ),
-            f"Use the weights with -m {shlex.quote(str(folder))}",
+            f"Use the weights with -m {as_model(folder)}",
         ):
             results.print(printable(line), soft_wrap=True)
     if stopped_by:

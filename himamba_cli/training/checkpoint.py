@@ -14,7 +14,7 @@ from torch import Tensor
 from himamba_cli.errors import HimambaError
 from himamba_cli.files import written_whole
 from himamba_cli.models.catalogue import EXPORT
-from himamba_cli.training.folder import CHECKPOINT, CURVES, METRICS, SAMPLES, SPARE_CARD
+from himamba_cli.training.folder import CHECKPOINT, CURVES, METRICS, SAMPLES, SPARE_CARD, as_model
 from himamba_cli.training.progress import Progress
 from himamba_cli.training.recipe import Recipe
 
@@ -97,7 +97,7 @@ def load_checkpoint(folder: Path, recipe: Recipe) -> Checkpoint | None:
         if before.get(key) != now.get(key) and not key.startswith(MAY_CHANGE):
             raise HimambaError(
                 f"{folder}: it holds a run with {key} = {json.dumps(before.get(key))}, not {json.dumps(now.get(key))}; "
-                f"choose another --out (--set model.start={folder} builds on these weights)"
+                f"choose another --out (--set model.start={as_model(folder)} builds on these weights)"
             )
     return checkpoint
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from himamba_cli.errors import HimambaError, UsageError
 from himamba_cli.files import bundled
+from himamba_cli.models.catalogue import listed
 from himamba_cli.training.recipe import Recipe, Table
 
 Tables = dict[str, Any]
@@ -144,17 +145,17 @@ def _setting(text: str, tables: Tables) -> Tables:
 def _with_places(tables: Tables, folder: Path) -> Tables:
     """Make paths absolute. What names no file stays as it is: it may be a data set, a model or a Hub repository."""
 
-    def place(value: Any) -> Any:
+    def place(value: Any, is_model: bool) -> Any:
         if isinstance(value, list):
-            return [place(item) for item in value]
-        if not isinstance(value, str) or not value:
+            return [place(item, is_model) for item in value]
+        if not isinstance(value, str) or not value or (is_model and listed(value)):  # as for -m, the folder is ./S
             return value
         path = folder / Path(value.replace("\\", "/")).expanduser()
         return str(path.resolve()) if path.exists() else value
 
     for table, key in (name.split(".") for name in PLACES):
         if isinstance(tables.get(table), dict) and key in tables[table]:
-            tables[table][key] = place(tables[table][key])
+            tables[table][key] = place(tables[table][key], is_model=table != "data")
     return tables
 
 

@@ -23,6 +23,7 @@ from himamba_cli.evaluation.bicubic import enlarge, reduce
 from himamba_cli.evaluation.metrics import psnr, to_levels
 from himamba_cli.models.catalogue import load_model
 from himamba_cli.training.learner import Learner
+from himamba_cli.training.recipe_files import load_recipe
 
 COMMAND = [str(Path(sys.executable).with_name("himamba")), "train"]
 
@@ -66,6 +67,12 @@ def test_the_papers_recipe_downloads_trains_and_survives_ctrl_c(himamba, elsewhe
             server.shutdown()
     assert result.status == 130 and "DIV2K (about 3.5 GB" in result.err and "-m runs/lightweight_x2" in result.out
     assert himamba("upscale", "DIV2K_train_HR/0.png", "-s", 2, "-m", "runs/lightweight_x2").status == 0
+
+
+def test_a_folder_named_like_a_bundled_model_is_not_mistaken_for_it(himamba, elsewhere, tiny):
+    assert "-m ./S\n" in himamba("train", tiny, "--out", "S", "--backend", "reference").out
+    assert load_recipe(tiny, ["model.start=S"]).model.start == "S"
+    assert load_recipe(tiny, ["model.start=./S"]).model.start == str(Path("S").resolve())
 
 
 def test_with_no_network_the_last_line_shows_data(himamba, elsewhere, monkeypatch):
