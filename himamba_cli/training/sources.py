@@ -11,14 +11,13 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from himamba_cli.errors import HimambaError
-from himamba_cli.evaluation.downloads import cached_path, download
+from himamba_cli.evaluation.downloads import ARCHIVES, cached_path, download
 from himamba_cli.files import bundled
 from himamba_cli.pictures.finding import find_files, is_picture
 from himamba_cli.pictures.formats import BY_SUFFIX
 from himamba_cli.training.folder import is_report
 from himamba_cli.training.task import Messages
 
-ARCHIVES = (".zip", ".tar")
 DAMAGE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError, zlib.error)
 
 
@@ -45,7 +44,11 @@ class File(NamedTuple):
 def files_of(source: str, archives: ExitStack, messages: Messages) -> list[File]:
     """The pictures of one entry of `data.pictures`. Archives stay open as long as `archives` does."""
     if data_set := DATA_SETS.get(source.lower()):
-        found = _members(_downloaded(data_set, messages), archives)
+        archive = _downloaded(data_set, messages)
+        try:
+            found = _members(archive, archives)
+        except HimambaError as error:
+            raise HimambaError(f"{error}; delete it, and the same command downloads it anew") from error
         return [file for file in found if data_set.folder in PurePosixPath(file.name).parts]
     path = bundled("samples") if source.lower() == "samples" else Path(source)
     if not path.exists():
@@ -88,8 +91,11 @@ def _downloaded(data_set: DataSet, messages: Messages) -> Path:
 
 
 def _members(path: Path, archives: ExitStack) -> list[File]:
+    reader = {".zip": _zipped, ".tar": _tarred}.get(path.suffix.lower())
+    if reader is None:
+        raise HimambaError(f"{path}: only zip and plain tar archives are read in place; unpack it first")
     try:
-        found = list((_zipped if path.suffix.lower() == ".zip" else _tarred)(path, archives))
+        found = list(reader(path, archives))
     except DAMAGE as error:
         cause = getattr(error, "strerror", None) or "it is damaged, or not an archive"
         raise HimambaError(f"{path}: cannot open it ({cause})") from error

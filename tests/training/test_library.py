@@ -52,8 +52,10 @@ def test_what_cannot_be_used_is_named_at_every_run(library, pictures, notes):
 
 def test_nothing_to_train_on(library, pictures, tmp_path):
     (tmp_path / "empty").mkdir()
+    packed = shutil.make_archive(tmp_path / "set", "gztar", pictures(1, folder="loose"))
     for folder, message in (
         (tmp_path / "empty", "no pictures in it"),
+        (packed, "unpack it first"),
         (tmp_path / "absent", "no such folder"),
         (pictures(2, 20), r"smaller than the crop of 24x24 \(the largest is 20x20\).*batch.crop=10"),
         (pictures(1, 30, "one"), "add another picture"),
