@@ -9,7 +9,7 @@ from himamba_cli.engine import Engine
 from himamba_cli.errors import HimambaError
 from himamba_cli.evaluation import cost
 from himamba_cli.evaluation.attribution import STEPS, Scene, attribute
-from himamba_cli.evaluation.datasets import Dataset, open_dataset
+from himamba_cli.evaluation.datasets import Dataset, open_dataset, passed_over
 from himamba_cli.evaluation.environment import environment
 from himamba_cli.evaluation.quality import Quality, baseline_name, measure_quality
 from himamba_cli.evaluation.report import Report
@@ -67,7 +67,13 @@ class Benchmark:
         """Each data set at each scale. A path wins over a standard set of that name; with neither, the samples."""
         datasets: dict[str, Dataset] = {}
         for spec in dict.fromkeys(specs):
-            dataset = open_dataset(Path(spec) if Path(spec).exists() else self._fetch(spec), inputs)
+            path = Path(spec) if Path(spec).exists() else self._fetch(spec)
+            dataset = open_dataset(path, inputs)
+            if not dataset.standard and (others := passed_over(dataset, path)):
+                self.listener.note(
+                    f"Passed over {len(others):,} of the pictures, such as {others[0]}: "
+                    "they lie beside ground truth, and are taken for copies of it."
+                )
             dataset = replace(dataset, name=spec) if dataset.name in datasets else dataset
             datasets[dataset.name] = dataset
         return [

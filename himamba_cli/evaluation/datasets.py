@@ -85,6 +85,11 @@ def open_dataset(path: Path, inputs: Path | None = None) -> Dataset:
     return Dataset(standard.name if standard else name, tuple(items), _scale_of(*pairs[0]), standard)
 
 
+def passed_over(dataset: Dataset, path: Path) -> list[Path]:
+    used = {file for item in dataset.items for pair in item.files for file in pair}
+    return [file for file in find_pictures(path) if file not in used] if path.is_dir() else []
+
+
 def read_item(item: Item, scale: int, jpeg: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
     """Each frame's input, in [0, 1], and its truth, in uint8 and cropped to a multiple of the scale."""
     first = None

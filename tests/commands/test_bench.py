@@ -58,6 +58,13 @@ def test_the_score_is_that_of_the_file_that_upscale_writes(himamba, tmp_path, fl
     assert json.loads(result.out)["quality"][0]["psnr"] == pytest.approx(expected, abs=1e-4)
 
 
+def test_pictures_that_are_not_scored_are_mentioned(himamba, trivial_weights, tmp_path):
+    command = ("bench", "-m", trivial_weights, "--data", ".", "--only", "quality")
+    assert himamba(*command).err == ""
+    shutil.copy("truth/face.png", "loose.png")
+    assert "Passed over 1 of the pictures, such as loose.png" in himamba(*command).err
+
+
 def test_a_size_without_weights_is_timed_and_not_scored(himamba):
     result = himamba("bench", "-m", "T", "--size", "8x8", "--backend", "reference")
     assert (result.status, "Speed" in result.out, "Quality" in result.out) == (0, True, False)
