@@ -1,5 +1,6 @@
 """The pages that an output will have, or the reason why its format cannot hold them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -7,13 +8,14 @@ import pyvips
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.pictures import pixels
-from himamba_cli.pictures.formats import FORMATS, PNG, Format
+from himamba_cli.pictures.formats import FORMATS, PNG, WEBP, Format
 from himamba_cli.pictures.metadata import Metadata
 from himamba_cli.pictures.metadata.colour import Colour
 from himamba_cli.pictures.metadata.exif import resolution_tags
 from himamba_cli.pictures.picture import Page, Picture
 from himamba_cli.pictures.settings import Settings
 
+LOSSY_WEBP_PIXELS = 128_000_000  # beyond, the blocks' headers may overflow the 512 KB that VP8 has for them
 Need = tuple[str, Callable[[Format], bool]]  # in words, and whether a format meets it
 
 
@@ -25,7 +27,10 @@ def output_pages(picture: Picture, format: Format, settings: Settings, name: str
                 f"{name}: {which} {gigapixels:.3g} gigapixels ({total[0].size[1]}x{total[0].size[0]}), over the limit "
                 f"of {settings.max_gigapixels:g}; if that is meant, raise --max-gigapixels"
             )
-    refuse_unless(format, needs_of(pages), name)
+    needs = needs_of(pages)
+    if (area := math.prod(pages[0].size)) > LOSSY_WEBP_PIXELS and quality_for(picture, WEBP, settings):
+        needs.append((f"{area / 1e6:.0f} megapixels unless it is lossless", lambda other: other is not WEBP))
+    refuse_unless(format, needs, name)
     return [replace(page, depth=min(depth for depth in format.depths if depth >= page.depth)) for page in pages]
 
 

@@ -170,6 +170,7 @@ def test_inputs_that_would_share_a_name_are_all_kept_under_lasting_names(upscale
             ["--format", "webp", "--width", "16384"],
             "WebP cannot hold a side of 16,384 pixels; use --format png",
         ),
+        ("a.png", ["--format", "webp", "--quality", "90", "-s", "500"], "WebP cannot hold 192 megapixels"),
         ("a.png", ["--max-gigapixels", "0.00001"], "raise --max-gigapixels"),
         ("a.png", ["-o", "a.png/b.png"], "cannot write there"),
         ("a.png", ["-o", "x" * 300 + ".png"], "too long"),

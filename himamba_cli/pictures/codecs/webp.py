@@ -17,6 +17,7 @@ from himamba_cli.pictures.picture import Data, Page, Picture, Source
 HAS_ICC, HAS_ALPHA, HAS_EXIF, HAS_XMP, ANIMATED = 32, 16, 8, 4, 2
 REPLACE = b"\x02"  # a frame is not blended with the canvas
 FRAME_HEADER = 16
+LARGE = 16_000_000  # pixels; above effort 2, libwebp starts again and again until the blocks' headers fit
 
 
 def chunks(data: Data, at: int, end: int) -> Iterator[tuple[bytes, slice]]:
@@ -69,7 +70,7 @@ def write(file: BinaryIO, output: Output) -> None:
         if output.quality is None:
             options = {"lossless": True, "exact": True, "effort": 1, "Q": 25}
         else:
-            options = {"Q": output.quality, "smart_subsample": True, "effort": 3}
+            options = {"Q": output.quality, "smart_subsample": True, "effort": 3 if height * width < LARGE else 2}
         coded = pixels.from_array(box).webpsave_buffer(keep="none", **options)
         parts = [(kind, place) for kind, place in chunks(coded, 12, len(coded)) if kind in (b"ALPH", b"VP8 ", b"VP8L")]
         where = triples(left // 2, top // 2, box.shape[1] - 1, len(box) - 1)
