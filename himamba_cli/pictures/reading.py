@@ -32,11 +32,13 @@ DAMAGE = (
 
 
 def read_rgb(source: Path | str | bytes) -> np.ndarray:
-    """The first frame, upright, as uint8 (height, width, 3). Alpha is left out."""
+    """The first frame, upright, as uint8 (height, width, 3). What is transparent is laid over mid grey."""
     array = read_pixels(source)
     if array.dtype != np.uint8:
         array = (array * np.float32(255 / 65535 if array.dtype == np.uint16 else 255) + 0.5).astype(np.uint8)
-    return np.ascontiguousarray(array[..., :3]) if array.shape[2] > 2 else array[..., :1].repeat(3, 2)
+    if array.shape[2] in (2, 4):
+        array = ((array[..., :-1] - np.float32(128)) * (array[..., -1:] / np.float32(255)) + 128.5).astype(np.uint8)
+    return array if array.shape[2] == 3 else array.repeat(3, 2)
 
 
 def read_pixels(source: Path | str | bytes) -> np.ndarray:

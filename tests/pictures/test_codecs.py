@@ -282,3 +282,8 @@ def test_a_damaged_header_gives_a_picture_or_one_line(format):
                 assert read_rgb(bytes(damaged)).shape[2] == 3
         except HimambaError as error:
             assert "\n" not in str(error)
+
+
+def test_rgb_for_scoring_and_training_shows_no_hidden_colour():
+    array = np.uint8([[[255, 0, 9, 0], [255, 0, 9, 255], [228, 28, 128, 51]]])
+    assert read_rgb(png_bytes(array)).tolist() == [[[128, 128, 128], [255, 0, 9], [148, 108, 128]]]
