@@ -50,6 +50,14 @@ def test_what_cannot_be_used_is_named_at_every_run(library, pictures, notes):
     assert "Reading pictures" not in notes
 
 
+def test_colours_hidden_under_transparency_are_not_learnt(library, tmp_path, photograph):
+    for name, hidden in (("black.png", 0), ("white.png", 255)):
+        pixels = np.dstack([photograph[:96, :96], np.full((96, 96), 255, np.uint8)])
+        pixels[:, :40] = hidden, hidden, hidden, 0
+        Image.fromarray(pixels).save(tmp_path / name)
+    assert library(tmp_path / "black.png").fingerprint == library(tmp_path / "white.png").fingerprint
+
+
 def test_nothing_to_train_on(library, pictures, tmp_path):
     (tmp_path / "empty").mkdir()
     packed = shutil.make_archive(tmp_path / "set", "gztar", pictures(1, folder="loose"))
