@@ -32,7 +32,8 @@ def windowed(network: TemporalNetwork, frames: Iterable[Tensor], run: Run) -> It
 
 def is_cut(before: Tensor, after: Tensor) -> bool:
     """Whether two frames' thumbnails differ by nearly as much as unrelated pictures of their contrast would."""
-    thumbnails = torch.stack([F.adaptive_avg_pool2d(frame, THUMBNAIL) for frame in (before, after)])
+    cell = (max(before.shape[1] // THUMBNAIL, 1), max(before.shape[2] // THUMBNAIL, 1))
+    thumbnails = torch.stack([F.avg_pool2d(frame, cell) for frame in (before, after)])
     contrast = (thumbnails - thumbnails.mean((2, 3), keepdim=True)).abs().mean()
     return bool(thumbnails.diff(dim=0).abs().mean() > 0.7 * contrast + 0.01)
 

@@ -100,7 +100,7 @@ def dual_aggregation(config: VSRMConfig) -> list[nn.Module]:
 
 def position_codes(places: Tensor, channels: int) -> Tensor:
     """Eq. 1, from (..., 2) to (..., channels), with periods from 8 pixels down to a quarter of one."""
-    speeds = math.pi * torch.logspace(-2, 3, math.ceil(channels / 4), base=2, device=places.device)
+    speeds = math.pi * 2 ** torch.linspace(-2, 3, math.ceil(channels / 4), device=places.device)
     angles = (places[..., None, :] * speeds[:, None]).flatten(-2)
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(-2)[..., :channels]
 

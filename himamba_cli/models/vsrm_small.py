@@ -156,6 +156,8 @@ class SmallVSRM(nn.Module):
     def forward(self, clips: Tensor, scale: int, ops: Backend = REFERENCE, keep: slice = slice(None)) -> Tensor:
         """The frames `keep` of (batch, frames, 3, height, width), enlarged and not clamped."""
         batch, count, _, height, width = clips.shape
+        if count == 1:
+            return self.backbone(clips[:, 0], scale, ops)[:, None]
         rim = min(self.rim, (min(height, width) - 1) // 2)
         grey, kept = optical.luma(trimmed(clips, rim)), range(count)[keep]
         needed = range(max(kept[0] - self.config.blend, 0), min(kept[-1] + self.config.blend + 1, count))
@@ -172,7 +174,7 @@ class SmallVSRM(nn.Module):
             if here in kept:
                 results[:, here - kept[0]] = picture
                 trimmed(results, rim * scale)[:, here - kept[0]] = inner
-            if self.config.blend and count > 1:
+            if self.config.blend:
                 solved = {i: solved[i] for i in solved if i >= here - 2} | {here: Solved(optical.luma(inner), flows)}
                 for ready in (here - 1, here) if here == count - 1 else (here - 1,):
                     if ready in kept:
