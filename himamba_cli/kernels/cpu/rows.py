@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from himamba_cli.kernels.cpu.simd import F32, FLOATS, I32, INTEGERS, LANES, VECTOR, broadcast, call, intrinsic, step
 
@@ -103,3 +104,29 @@ def _touch(builder: ir.IRBuilder, *at: ir.Value) -> ir.Value:
 
 
 touch = _reader(types.float32, _touch)  # asks for a cache line ahead of its use; any address is safe
+
+
+def _totals(builder: ir.IRBuilder, x: ir.Value, row: ir.Value, column: ir.Value) -> ir.Value:
+    vectors = [builder.load(pointer(builder, x, builder.add(row, row.type(i)), column), align=4) for i in range(LANES)]
+    evens, odds = (INTEGERS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [builder.fadd(builder.shuffle_vector(*p, evens), builder.shuffle_vector(*p, odds)) for p in pairs]
+    return vectors[0]
+
+
+# Lane i is the sum of the vector in row `row + i`: a third of the work of summing each on its own.
+totals = _reader(VECTOR, _totals)
+
+
+@intrinsic
+def on_stack(_: Any) -> Any:
+    """Two squares of vectors, not cleared, that last until the calling function returns."""
+    rows = types.NamedUniTuple(types.int64, 4, Rows)
+
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
+        integer = ir.IntType(64)
+        address = builder.lshr(builder.ptrtoint(cgutils.alloca_once(builder, FLOATS, 2 * LANES), integer), integer(2))
+        return context.make_tuple(builder, rows, [address, *map(integer, (LANES, 2 * LANES, LANES))])
+
+    return rows(), build

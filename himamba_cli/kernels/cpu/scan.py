@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,17 +33,26 @@ def recur(u: Rows, delta: Rows, bc: Rows, rates: Rows, skip: Rows, states: Rows,
     The state at the top of `states` advances in place or, with `keep`, each pixel's is written under the last.
     """
     count = rates.height
-    advance = count if keep else 0
-    for i in range(u.height):
-        before, after = part(states, i * advance, count), part(states, (i + 1) * advance, count)
+    for i in range(0, u.height, 2):  # two pixels share each load of a state; a missing second one takes no time
+        j, present = min(i + 1, u.height - 1), np.float32(i + 1 < u.height)
+        before = part(states, i * count * keep, count)
+        between, after = part(before, count * keep, count), part(states, (j + 1) * count * keep, count)
         for c in range(0, u.width, LANES):
-            value, time = load_edge(u, i, c), load_edge(delta, i, c)
-            drive, out = time * value, load(skip, 0, c) * value
+            first, second = load_edge(u, i, c), load_edge(u, j, c)
+            time, next_time = load_edge(delta, i, c), load_edge(delta, j, c) * present
+            drive, next_drive = time * first, next_time * second
+            out, next_out = load(skip, 0, c) * first, load(skip, 0, c) * second
             for n in range(count):
-                state = exp2(time * load(rates, n, c)) * load(before, n, c) + drive * load_one(bc, i, n)
-                store(after, n, c, state)
+                rate = load(rates, n, c)
+                state = exp2(time * rate) * load(before, n, c) + drive * load_one(bc, i, n)
                 out += state * load_one(bc, i, count + n)
+                if keep:
+                    store(between, n, c, state)
+                state = exp2(next_time * rate) * state + next_drive * load_one(bc, j, n)
+                next_out += state * load_one(bc, j, count + n)
+                store(after, n, c, state)
             store_edge(y, i, c, out)
+            store_edge(y, j, c, next_out)
 
 
 class ScanGradients(NamedTuple):

@@ -150,6 +150,7 @@ def _exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 
 exp2 = _function(_exp2)
+square_root = _function(lambda builder, x: call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, x))
 positive = _function(lambda builder, x: _larger(builder, x, FLOATS(0.0)))
 # log(1 + x) on [0, 1], to 1e-5 of its value
 log1p = _function(

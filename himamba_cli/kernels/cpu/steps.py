@@ -1,11 +1,19 @@
 """What kernels do to a run of pixels, each step beside its gradient. Gradients of weights accumulate."""
 
-import math
-
-import numpy as np
-
-from himamba_cli.kernels.cpu.rows import Rows, load, load_edge, slot, store, store_edge, touch
-from himamba_cli.kernels.cpu.simd import LANES, Vector, sigmoid, softplus, splat, step, total
+from himamba_cli.kernels.cpu.rows import (
+    Rows,
+    load,
+    load_edge,
+    load_one,
+    on_stack,
+    part,
+    slot,
+    store,
+    store_edge,
+    totals,
+    touch,
+)
+from himamba_cli.kernels.cpu.simd import LANES, Vector, sigmoid, softplus, splat, square_root, step
 
 SEGMENT = 48  # pixels that go through all of a kernel's steps together, so that they stay in cache
 EPSILON = 1e-5
@@ -64,45 +72,61 @@ def add_product_sums(x: Rows, y: Rows, out: Rows) -> None:
 
 
 @step
-def _moments(x: Rows, i: int) -> tuple[Vector, Vector]:
-    """The scale and shift that standardise a pixel."""
-    sums, squares, share = splat(0), splat(0), np.float32(1 / x.width)
-    for c in range(0, x.width, LANES):
-        value = load_edge(x, i, c)
-        sums += value
-        squares += value * value
-    mean = total(sums) * share
-    scale = np.float32(1) / math.sqrt(abs(total(squares) * share - mean * mean) + np.float32(EPSILON))
-    return splat(scale), splat(-mean * scale)
+def _moments(x: Rows, out: Rows) -> None:
+    """For up to `LANES` pixels, the scale and shift that standardise each, in the first two rows of `out`."""
+    for i in range(x.height):
+        sums, squares = splat(0), splat(0)
+        for c in range(0, x.width, LANES):
+            value = load_edge(x, i, c)
+            sums += value
+            squares += value * value
+        store(out, i, 0, sums)
+        store(out, LANES + i, 0, squares)
+    mean = totals(out, 0, 0) / x.width
+    scale = 1.0 / square_root(abs(totals(out, LANES, 0) / x.width - mean * mean) + EPSILON)
+    store(out, 0, 0, scale)
+    store(out, 1, 0, mean * scale)
 
 
 @step
 def normalise(x: Rows, norm: Rows, out: Rows) -> None:
     """`norm` has the gain and the bias."""
-    for i in range(x.height):
-        scale, shift = _moments(x, i)
+    moments = on_stack()
+    for first in range(0, x.height, LANES):
+        run = part(x, first, min(LANES, x.height - first))
+        _moments(run, moments)
         for c in range(0, x.width, LANES):
-            store(out, i, c, (load_edge(x, i, c) * scale + shift) * load(norm, 0, c) + load(norm, 1, c))
+            gain, bias = load(norm, 0, c), load(norm, 1, c)
+            for i in range(run.height):
+                standard = load_edge(run, i, c) * load_one(moments, 0, i) - load_one(moments, 1, i)
+                store(out, first + i, c, standard * gain + bias)
 
 
 @step
 def normalise_backward(x: Rows, norm: Rows, d: Rows, d_norm: Rows) -> None:
     """Turns `d` from the gradient of the result into that of `x`."""
-    share = np.float32(1 / x.width)
-    for i in range(x.height):
-        scale, shift = _moments(x, i)
-        sums, products = splat(0), splat(0)
+    moments, sums = on_stack(), on_stack()
+    for first in range(0, x.height, LANES):
+        run, d_run = part(x, first, min(LANES, x.height - first)), part(d, first, 0)
+        _moments(run, moments)
+        clear(sums)
         for c in range(0, x.width, LANES):
-            standard, gradient = load_edge(x, i, c) * scale + shift, load(d, i, c)
-            add(d_norm, 0, c, gradient * standard)
-            add(d_norm, 1, c, gradient)
-            gradient *= load(norm, 0, c)
-            sums += gradient
-            products += gradient * standard
-        mean, slope = total(sums) * share, total(products) * share
+            gain, d_gain, d_bias = load(norm, 0, c), load(d_norm, 0, c), load(d_norm, 1, c)
+            for i in range(run.height):
+                standard = load_edge(run, i, c) * load_one(moments, 0, i) - load_one(moments, 1, i)
+                gradient = load(d_run, i, c)
+                d_gain, d_bias = d_gain + gradient * standard, d_bias + gradient
+                add(sums, i, 0, gradient * gain)
+                add(sums, LANES + i, 0, gradient * gain * standard)
+            store(d_norm, 0, c, d_gain)
+            store(d_norm, 1, c, d_bias)
+        store(moments, 2, 0, totals(sums, 0, 0) / x.width)
+        store(moments, 3, 0, totals(sums, LANES, 0) / x.width)
         for c in range(0, x.width, LANES):
-            standard = load_edge(x, i, c) * scale + shift
-            store_edge(d, i, c, (load(d, i, c) * load(norm, 0, c) - mean - standard * slope) * scale)
+            for i in range(run.height):
+                standard = load_edge(run, i, c) * load_one(moments, 0, i) - load_one(moments, 1, i)
+                centred = load(d_run, i, c) * load(norm, 0, c) - load_one(moments, 2, i)
+                store_edge(d_run, i, c, (centred - standard * load_one(moments, 3, i)) * load_one(moments, 0, i))
 
 
 @step
