@@ -1,11 +1,18 @@
 """The `mamba-ssm` backend: the reference operations around Mamba's own CUDA scan, as stock models run."""
 
 import torch
-from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
 from torch import Tensor
 
+from himamba_cli.errors import HimambaError
 from himamba_cli.kernels.layers import Direction
 from himamba_cli.kernels.reference import Backend, to_grid, to_sequence
+
+try:
+    from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
+except ImportError as error:  # its extension is built for one release of torch
+    raise HimambaError(
+        f"backend mamba-ssm does not load ({error}); install it again for this torch, or use --backend reference"
+    ) from error
 
 MOST_ELEMENTS = 2**31  # older releases use 32-bit offsets
 

@@ -1,6 +1,7 @@
 """Against mamba-ssm itself on a GPU that has it, and otherwise a stand-in that makes the checks its C++ makes."""
 
 import importlib
+import runpy
 import sys
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -8,6 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from himamba_cli.errors import HimambaError
+from himamba_cli.files import PACKAGE
 from himamba_cli.kernels.layers import Direction, Mixer
 from himamba_cli.kernels.reference import REFERENCE
 from himamba_cli.models.himamba import DIRECTIONS
@@ -63,6 +66,12 @@ def test_mixed_precision_is_made_one(ops):
     u, delta, A, B = x.half(), x.abs(), -layer.A_log[:6].exp(), x[..., :4]
     results = [backend.scan(u, delta, A, B, B, Direction()) for backend in (ops, REFERENCE)]
     torch.testing.assert_close(*results, atol=2e-2, rtol=1e-2)
+
+
+def test_a_build_for_another_torch_is_one_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mamba_ssm.ops.selective_scan_interface", None)
+    with pytest.raises(HimambaError, match="install it again for this torch"):
+        runpy.run_path(str(PACKAGE / "kernels" / "mamba_ssm.py"))
 
 
 @torch.no_grad()

@@ -82,10 +82,13 @@ def _probe(Out):
 def launch_obstacle(device: torch.device) -> str | None:
     """Why Triton cannot launch kernels here, or None. It builds its link to the driver from C on first use."""
     if sys.platform == "linux":  # Triton for Windows brings its own compiler
+        missing = {}
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-            return "needs a C compiler; install gcc, or use --backend auto"
+            missing["a C compiler"] = "gcc"
         if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
-            return "needs Python's headers; install python3-dev, or use --backend auto"
+            missing["Python's headers"] = "python3-dev"
+        if missing:
+            return f"needs {' and '.join(missing)}; install {' and '.join(missing.values())}, or use --backend auto"
     try:
         with torch.cuda.device(device):
             launch(_probe, (1,), torch.empty(1, device=device))
