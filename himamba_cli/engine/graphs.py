@@ -50,7 +50,8 @@ class Graphs:
         if len(self.recordings) == MOST_GRAPHS:
             self.clear()
         pool = next((recording.graph.pool() for recording in self.recordings.values()), None)
-        graph, source = torch.cuda.CUDAGraph(), x.clone()
+        with torch.inference_mode(False):  # or only callers in that mode could write to it
+            graph, source = torch.cuda.CUDAGraph(), x.clone()
         torch.cuda.synchronize()
         # A capture that fails leaves its stream current; this outer block puts the caller's back.
         with torch.cuda.stream(self.stream):

@@ -1,5 +1,6 @@
 """Running the network on RGB tiles: within memory, in all eight orientations if asked, and never to a NaN."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 
 from himamba_cli.engine.device import fatal_memory, is_out_of_memory, working_memory
-from himamba_cli.engine.graphs import Graphs
+from himamba_cli.engine.graphs import MOST_GRAPHS, Graphs
+from himamba_cli.engine.precision import exact_convolutions, without_autocast
 from himamba_cli.engine.rows import collected, rows_of
 from himamba_cli.engine.tiling import OVERLAP, SMALLEST_TILE, split_by_area, tiled
 from himamba_cli.errors import HimambaError
@@ -35,7 +37,9 @@ class Runner:
     def __init__(self, network: Network, name: str, device: torch.device, ops: Backend, ensemble: bool):
         self.network, self.name, self.device, self.ops, self.ensemble = network, name, device, ops, ensemble
         self.grid: int = min(getattr(network.config, "region", 4), OVERLAP)
-        self.graphs = Graphs(device) if device.type == "cuda" and not network.temporal else None
+        # The reference scan launches a hundred thousand kernels for one tile, which is too many to record.
+        recordable = device.type == "cuda" and ops.name != "reference" and not network.temporal
+        self.graphs = Graphs(device) if recordable else None
         self.memory = working_memory(device)
         pixel_bytes = ops.bytes_per_pixel(network.config.channels)
         self.affordable = self.memory // pixel_bytes
@@ -60,7 +64,7 @@ class Runner:
         smallest = not separable and pixels < 2 * SMALLEST_TILE
         if smallest or pixels < 0.75 * self.too_many:
             try:
-                # Triton launches on the current device, whichever holds the tensors. A negative index changes nothing.
+                # A graph is recorded and replayed on the current device. A negative index changes nothing.
                 with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
                     return self._finite(tiles, step)
             except (RuntimeError, MemoryError) as error:
@@ -81,7 +85,8 @@ class Runner:
     def _finite(self, tiles: Tensor, step: Pass) -> Tensor:
         """Half precision can overflow where full precision does not."""
         for precise in (True,) if step.precise else (False, True):
-            result = self._averaged(tiles, Pass(step.scale, precise, step.keep))
+            with without_autocast(self.device), exact_convolutions() if precise else nullcontext():
+                result = self._averaged(tiles, Pass(step.scale, precise, step.keep))
             if result.sum().isfinite():
                 return result
         if not tiles.isfinite().all():
@@ -104,6 +109,7 @@ class Runner:
             return self.network(tiles[None], step.scale, ops, step.keep)[0]
         if self.network.temporal:
             return self.network(tiles[:, None], step.scale, ops)[:, 0]
-        if self.graphs:
+        # A graph keeps its memory for good, and a large tile hides its launches anyway.
+        if self.graphs and tiles[:, 0].numel() * MOST_GRAPHS <= self.affordable:
             return self.graphs.run(lambda x: self.network(x, step.scale, ops), tiles, (step.scale, step.precise))
         return self.network(tiles, step.scale, ops)

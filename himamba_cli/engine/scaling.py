@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from himamba_cli.engine.precision import without_autocast
 from himamba_cli.engine.rows import Size, joined, readable
 
 STRETCH = 1.25  # interpolation may add this much, where the alternative is another pass at five times the cost
@@ -58,11 +59,15 @@ def resized(strips: Iterator[Tensor], source: Size, context: int, size: Size, de
 
     def narrowed(strip: Tensor) -> Tensor:
         lines = strip.contiguous().flatten(0, 2)
-        parts = [lines[:, start:end] @ weights.T for start, end, weights in across]
+        with without_autocast(device):
+            parts = [lines[:, start:end] @ weights.T for start, end, weights in across]
         return joined(parts, 1).unflatten(0, strip.shape[:3])
 
     read = readable(map(narrowed, strips))
     for start, end, weights in down:
-        yield weights @ read(start, end)
+        rows = read(start, end)
+        with without_autocast(device):
+            rows = weights @ rows
+        yield rows
     for _ in strips:  # context that no row needed; the source is still read to its end
         pass

@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from himamba_cli.engine.precision import exact_convolutions
 from himamba_cli.files import bundled
 from himamba_cli.kernels import load_backend
 from himamba_cli.kernels.reference import REFERENCE
@@ -107,6 +108,7 @@ def crops(count, side, device):
 
 
 @torch.no_grad()
+@exact_convolutions()
 def check_pictures(model, device):
     right = True
     for height, width in AWKWARD:

@@ -2,11 +2,10 @@
 
 Features and products are float16, or float32 if `precise`. Sums, norms, and the scan's states and output are float32.
 Kernels are compiled for a layer's widths, and take any size of picture and batch.
+Triton launches on the current device, so each operation first makes that its input's.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -31,19 +30,6 @@ class TritonBackend(Backend):
         self._dtype = torch.float32 if precise else torch.float16
         self._folds = FoldCache()
 
-    @contextmanager
-    def _working_on(self, x: Tensor) -> Iterator[None]:
-        """Triton launches on the current device, and cuDNN rounds float32 to 11 bits unless told not to."""
-        rounding = self.precise and torch.backends.cudnn.allow_tf32
-        if rounding:
-            torch.backends.cudnn.allow_tf32 = False
-        try:
-            with torch.cuda.device_of(x):
-                yield
-        finally:
-            if rounding:
-                torch.backends.cudnn.allow_tf32 = True
-
     def bytes_per_pixel(self, channels: int) -> int:
         return (52 if self.precise else 36) * feature_width(channels)
 
@@ -52,18 +38,18 @@ class TritonBackend(Backend):
         dtype = torch.float16 if u.dtype == delta.dtype == torch.float16 else torch.float32
         bc = dense(torch.cat([B, C], 3), 2 * A.shape[1], torch.float32)
         rates = dense(F.pad(A.T * math.log2(math.e), (0, 0, 0, 1)), width, torch.float32)
-        with self._working_on(u):
+        with torch.cuda.device_of(u):
             y = ScanFunction.apply(dense(u, width, dtype), dense(delta, width, dtype), bc, rates, direction)
         return y[..., :channels]
 
     def mixer(
         self, x: Tensor, layer: Mixer, direction: Direction, skip: Tensor | None = None, fusion: Fusion | None = None
     ) -> Tensor:
-        with self._working_on(x):
+        with torch.cuda.device_of(x):
             return run_mixer(packed(x, self._dtype), layer, direction, skip, fusion, self._folds).exposed(x.shape[3])
 
     def gated_ffn(self, x: Tensor, layer: GatedFFN, skip: Tensor | None = None) -> Tensor:
-        with self._working_on(x):
+        with torch.cuda.device_of(x):
             return run_ffn(packed(x, self._dtype), layer, skip, self._folds).exposed(x.shape[3])
 
     def regions(self, x: Tensor, layer: nn.Linear, size: int) -> Tensor:
@@ -76,15 +62,13 @@ class TritonBackend(Backend):
             bias = None if layer.bias is None else dense(layer.bias, outputs, self._dtype)
             return dense(weight, feature_width(layer.in_channels), self._dtype), bias
 
-        with self._working_on(x):
+        with torch.cuda.device_of(x):
             folded = self._folds.get(layer, (layer.weight, layer.bias), fold)
             y = convolve(padded_values(x, self._dtype), *folded)[..., : layer.out_channels]
         return y if residual is None else (residual + y).to(residual.dtype)
 
     def stem(self, image: Tensor, layer: nn.Conv2d) -> Tensor:
-        with self._working_on(image):
-            return super().stem(image.contiguous(memory_format=torch.channels_last), layer)
+        return super().stem(image.contiguous(memory_format=torch.channels_last), layer)
 
     def head(self, x: Tensor, layer: nn.Conv2d, scale: int) -> Tensor:
-        with self._working_on(x):
-            return super().head(x.float(), layer, scale)
+        return super().head(x.float(), layer, scale)
