@@ -22,6 +22,7 @@ SMALLEST_SIDE = 32
 SMALLEST_TILE = (SMALLEST_SIDE + OVERLAP) ** 2
 FAITHFUL_SIDE = 128  # splitting evenly stops here: in shorter tiles the scans stray from those of the whole picture
 STRIP_VALUES = 1 << 20  # a strip of the result stays in a CPU's cache for whoever takes it next
+GPU_STRIP_VALUES = 1 << 24  # later steps copy a strip several times, for which a whole row of tiles leaves no room
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,12 @@ def split(total: int, count: int, grid: int, shortest: int = 0) -> Axis:
 
 
 def split_by_side(total: int, side: int, grid: int) -> Axis:
-    """Tiles that each cover at most `side` pixels of the picture, not counting overlap or rim."""
+    """Tiles that each cover at most `side` pixels of the picture, not counting overlap or rim.
+
+    Small tiles overlap twice as far, since they see so little else.
+    """
     side = max(side, SMALLEST_SIDE)
-    return split(total, max(math.ceil((total - 2 * RIM) / side), 1), grid, min(side, FAITHFUL_SIDE) + OVERLAP)
+    return split(total, max(math.ceil((total - 2 * RIM) / side), 1), grid, min(side, FAITHFUL_SIDE) + 2 * OVERLAP)
 
 
 @lru_cache(maxsize=256)
@@ -80,7 +84,7 @@ def split_by_area(size: Size, pixels: int, tallest: int, grid: int) -> tuple[Axi
 def fade_in(tile: Tensor, before: Tensor, dim: int, start: int) -> None:
     """Cross-fade in place from `before` to `tile`, along `dim` from `start`."""
     length = before.shape[dim]
-    share = torch.linspace(1 - 0.5 / length, 0.5 / length, length, device=tile.device)
+    share = torch.linspace(1 - 0.5 / length, 0.5 / length, length, dtype=tile.dtype, device=tile.device)
     tile.narrow(dim, start, length).lerp_(before, share[:, None] if dim == 2 else share)
 
 
@@ -118,7 +122,8 @@ def tiled(
             fade_in(parts[index], before, 2, start)
         above = [part[:, :, end : end + fade].clone() for part in parts]
         row_values = sum(part[:, :, 0].numel() for part in parts)
-        step = max(STRIP_VALUES // row_values, 16) if parts[0].is_cpu and tile_count > 1 else end - start
+        strip_values = STRIP_VALUES if parts[0].is_cpu else GPU_STRIP_VALUES
+        step = max(strip_values // row_values, 16) if tile_count > 1 else end - start
         for row in range(start, end, step):
             yield joined([part[:, :, row : min(row + step, end)] for part in parts], 3)
         del parts
