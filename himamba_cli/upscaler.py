@@ -11,11 +11,14 @@ from PIL import Image
 from torch import Tensor
 
 from himamba_cli.engine import Engine
+from himamba_cli.engine.engine import shape_of
+from himamba_cli.engine.rows import collected
 from himamba_cli.errors import HimambaError, UsageError
 from himamba_cli.pictures.settings import Settings
 
 PEAKS = {torch.uint8: 255, torch.uint16: 65535}
-DEEP_MODES = ("F", "I;16", "I;16L", "I;16B")
+NO_PEAK = "cannot tell what is white in {}; give uint8, uint16, or floats from 0 to 1"
+DEEP_MODES = ("F", "I;16", "I;16L", "I;16B", "I;16N")
 
 
 class Upscaler(Engine):
@@ -65,6 +68,8 @@ class Upscaler(Engine):
             return self._array(array[..., None], scale, **options)[..., 0]
         if array.ndim not in (3, 4) or array.shape[-1] > 4:
             raise UsageError(f"an array of shape {array.shape} is not ([batch,] height, width[, 1 to 4 channels])")
+        if array.dtype.kind not in "uf" or array.itemsize > 8:
+            raise UsageError(NO_PEAK.format(array.dtype))
         pixels = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
         return self._tensor(pixels.movedim(-1, -3), scale, **options).movedim(-3, -1).contiguous().numpy()
 
@@ -86,16 +91,25 @@ class Upscaler(Engine):
         peak = peak_of(pixels)
         size = Settings(scale=scale, width=width, height=height).size_for((images.shape[2], images.shape[3]))
         precise = pixels.dtype == torch.uint16 if precise is None else precise
-        result = self.upscale(images.float() / peak, size, wrap=wrap, precise=precise)
-        result = result if peak == 1 else result.mul_(peak).round_()
-        return result.to(pixels.device).to(pixels.dtype)[(0,) * (4 - pixels.ndim)]
+
+        def read(top: int, bottom: int) -> Tensor:
+            return images[0, :, top:bottom].float() / peak
+
+        def as_given(result: Tensor) -> Tensor:
+            return (result if peak == 1 else result.mul_(peak).round_()).to(pixels.device).to(pixels.dtype)
+
+        if len(images) > 1:
+            return as_given(self.upscale(images.float() / peak, size, wrap=wrap, precise=precise))
+        # In floats, the whole of a large photograph's result is more than most GPUs hold.
+        strips = self.strips(read, shape_of(images)[1:], size, wrap=wrap, precise=precise)
+        return collected((as_given(strip[None]) for strip in strips), size[0])[(0,) * (4 - pixels.ndim)]
 
 
 def peak_of(pixels: Tensor) -> int:
     if pixels.dtype in PEAKS:
         return PEAKS[pixels.dtype]
     if not pixels.is_floating_point():
-        raise UsageError(f"cannot tell what is white in {pixels.dtype}; give uint8, uint16, or floats from 0 to 1")
+        raise UsageError(NO_PEAK.format(pixels.dtype))
     low, high = pixels.detach().aminmax()
     if low < -0.5 or high > 1.5:  # an earlier resize may overshoot, but not by this much
         raise HimambaError(f"floats must run from 0 to 1, and these run from {low:.3g} to {high:.3g}; rescale them")
@@ -114,6 +128,8 @@ def in_plain_mode(image: Image.Image) -> Image.Image:
         converted.info = image.info | converted.info
         return converted
     if image.mode == "I":
+        if (np.asarray(image) >> 16).any():
+            raise HimambaError("an image of mode I must run from 0 to 65535; rescale it")
         return image.convert("I;16")
     if image.mode in DEEP_MODES:
         return image

@@ -44,7 +44,8 @@ def test_a_tensor_takes_any_size(upscale, shape, options, expected):
 @pytest.mark.parametrize(
     ("mode", "expected"),
     [(mode, mode) for mode in ("L", "LA", "RGB", "RGBA", "I;16", "F")]
-    + [("1", "L"), ("P", "RGB"), ("PA", "RGBA"), ("RGBa", "RGBA"), ("CMYK", "RGB"), ("YCbCr", "RGB"), ("I", "I;16")],
+    + [("1", "L"), ("P", "RGB"), ("PA", "RGBA"), ("RGBa", "RGBA"), ("CMYK", "RGB"), ("YCbCr", "RGB"), ("I", "I;16")]
+    + [("I;16N", "I;16")],
 )
 def test_a_pillow_image_keeps_its_kind(upscale, mode, expected):
     result = upscale(Image.new(mode, (3, 2)), 2)
@@ -71,6 +72,8 @@ def test_a_path_gives_a_path(upscale, tmp_path):
     [
         (np.full((4, 4), 255.0), "from 0 to 1"),
         (np.zeros((4, 4), int), "what is white"),
+        (np.zeros((4, 4), object), "what is white"),
+        (Image.new("I", (4, 4), 100_000), "from 0 to 65535"),
         (np.zeros((3, 8, 8), "u1"), "array of shape"),
         (torch.zeros(8, 8, 3), "tensor of shape"),
         ([1], "cannot upscale a list"),
@@ -80,6 +83,19 @@ def test_a_path_gives_a_path(upscale, tmp_path):
 def test_what_is_not_a_picture_is_refused(upscale, picture, cause):
     with pytest.raises(HimambaError, match=cause):
         upscale(picture)
+
+
+def test_the_bulk_methods_refuse_what_they_would_misread(upscale):
+    with pytest.raises(HimambaError, match="floats from 0 to 1"):
+        next(upscale.frames([torch.zeros(3, 4, 4, dtype=torch.uint8)], (8, 8)))
+    with pytest.raises(HimambaError, match="a batch as"):
+        upscale.upscale(torch.zeros(3, 4, 4), (8, 8))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_an_array_is_put_together_from_strips(dtype):
+    array = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(90, 70, 3), dtype=dtype)
+    np.testing.assert_array_equal(Upscaler(trivial_network((1,)), backend="reference", tile=32)(array, 1), array)
 
 
 def test_the_examples_run(upscale, tmp_path, monkeypatch):

@@ -60,7 +60,7 @@ class Engine:
             model, self.fingerprint = catalogue.load_model(weights), catalogue.fingerprint(weights, ensemble)
         else:
             self.name = type(model).__name__
-        self.network = model.to(self.device)
+        self.network = model.to(self.device, torch.float32)
         self.context = 0 if isinstance(self.network, HiMamba) else self.network.context
         self._runner = Runner(self.network, self.name, self.device, self.ops, ensemble)
 
@@ -140,6 +140,8 @@ class Engine:
         return max(self._runner.budget() // math.prod(canvas), 1)
 
     def _placed(self, images: Tensor) -> Tensor:
+        if not images.is_floating_point():
+            raise UsageError(f"give floats from 0 to 1, not {images.dtype}")
         return images.detach().to(self.device, torch.float32)
 
     def _scales(self, shape: Shape, size: Size) -> tuple[int, ...]:
@@ -216,6 +218,8 @@ class Engine:
 
 
 def shape_of(images: Tensor) -> Shape:
+    if images.ndim != 4:
+        raise UsageError("give pictures as (channels, height, width), and a batch as (batch, channels, height, width)")
     batch, channels, height, width = images.shape
     return batch, channels, height, width
 

@@ -82,7 +82,8 @@ def collected(strips: Iterator[Tensor], height: int) -> Tensor:
             continue
         if whole is None:
             layout = torch.channels_last if strip.stride(1) == 1 else torch.contiguous_format
-            whole = torch.empty((batch, channels, height, width), device=strip.device, memory_format=layout)
+            shape = (batch, channels, height, width)
+            whole = torch.empty(shape, dtype=strip.dtype, device=strip.device, memory_format=layout)
         whole[:, :, top : top + rows] = strip
         top += rows
     assert whole is not None
