@@ -54,7 +54,12 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except (HimambaError, OSError) as error:
         complain(error)
         return 2 if isinstance(error, UsageError) else 1
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError):
+            from himamba_cli.engine.device import is_out_of_memory
+
+            if not is_out_of_memory(error):
+                raise
         complain("out of memory; close other programs, or use a smaller input or scale")
         return 1
     return 0

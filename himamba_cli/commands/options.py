@@ -4,7 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
+from himamba_cli.models.catalogue import CATALOGUE
+
 COMPUTING = "Computing"
+BACKENDS = ("auto", "triton", "cpu", "mamba-ssm", "reference")  # `kernels` would bring torch with its list
 
 Model = Annotated[
     str,
@@ -13,6 +16,7 @@ Model = Annotated[
         "-m",
         metavar="MODEL",
         help="A name from `himamba models`, a weights file, a training folder or a Hugging Face repository.",
+        autocompletion=lambda: [entry.name for entry in CATALOGUE],
     ),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists.")]
@@ -26,12 +30,19 @@ Device = Annotated[
         metavar="DEVICE",
         help="cpu, cuda, cuda:1, mps...",
         show_default="a GPU if there is one",
+        autocompletion=lambda: ["cpu", "cuda", "mps"],
         rich_help_panel=COMPUTING,
     ),
 ]
 Backend = Annotated[
     str,
-    Option("--backend", metavar="NAME", help="auto, triton, cpu, mamba-ssm or reference.", rich_help_panel=COMPUTING),
+    Option(
+        "--backend",
+        metavar="NAME",
+        help=f"One of {', '.join(BACKENDS)}.",
+        autocompletion=lambda: list(BACKENDS),
+        rich_help_panel=COMPUTING,
+    ),
 ]
 Tile = Annotated[
     int | None,

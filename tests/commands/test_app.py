@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from himamba_cli.commands import models
+from himamba_cli.commands import models, options
 from himamba_cli.errors import HimambaError, UsageError
+from himamba_cli.kernels import BACKENDS
 from himamba_cli.models.catalogue import CATALOGUE
 
 LIGHT = """
@@ -36,6 +37,15 @@ def test_help_and_models_answer_without_heavy_imports():
     subprocess.run([sys.executable, "-c", LIGHT], check=True, stdout=subprocess.DEVNULL)
 
 
+@pytest.mark.parametrize(("words", "offered"), [("-m S-p", ["S-photo"]), ("--backend tr", ["triton"]), ("-m ./", [])])
+def test_the_shell_completes_values(himamba, monkeypatch, words, offered):
+    asked = {"_HIMAMBA_COMPLETE": "complete_bash", "COMP_WORDS": f"himamba upscale {words}", "COMP_CWORD": "3"}
+    for name, value in asked.items():
+        monkeypatch.setenv(name, value)
+    assert himamba().out.split() == offered
+    assert list(options.BACKENDS) == ["auto", *BACKENDS]
+
+
 def test_models_lists_the_catalogue(himamba):
     result = himamba("models")
     assert result.status == 0
@@ -48,6 +58,11 @@ def test_models_lists_the_catalogue(himamba):
         (HimambaError("[red]a\nb\x1b.png: bad"), 1, r"error: [red]a\nb\x1b.png: bad"),
         (UsageError("no " * 60 + "sense"), 2, "error: " + "no " * 60 + "sense"),
         (OSError(28, "No space left on device", "out.png"), 1, "error: out.png: No space left on device"),
+        (
+            RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
+            1,
+            "error: out of memory; close other programs, or use a smaller input or scale",
+        ),
     ],
 )
 def test_an_error_is_one_line(himamba, monkeypatch, error, status, line):
