@@ -1,12 +1,14 @@
 """Weights from the Hugging Face Hub, kept in its cache so that they also load offline."""
 
 import re
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from himamba_cli.errors import HimambaError
 
 ADDRESS = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^@]+))?(?:@(.+))?", re.ASCII)
+PAGE = re.compile(r"https://huggingface\.co/([^/?]+/[^/?]+)(?:/(?:tree|blob|resolve)/([^/?]+)/?([^?]+)?)?/?(?:\?.*)?")
 USUAL_FILE = "model.safetensors"
 FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".onnx")
 
@@ -19,14 +21,18 @@ class Address(NamedTuple):
 
 
 def parse(spec: str) -> Address | None:
-    """`owner/name[:file][@revision]`, unless it is plainly the mistyped path of a file."""
+    """`owner/name[:file][@revision]`, unless it is plainly the mistyped path of a file; or the link to one."""
+    if page := PAGE.fullmatch(spec):
+        return Address(spec, page[1], page[3], page[2] or "main")
     match = ADDRESS.fullmatch(spec)
     if not match or match[1].endswith(FILE_SUFFIXES):
         return None
     return Address(spec, match[1], match[2], match[3] or "main")
 
 
+@cache
 def download(address: Address) -> Path:
+    """Once in a process, which then waits once for a silent network, and keeps to one revision."""
     from huggingface_hub import errors, hf_hub_download
 
     spec = address.spec

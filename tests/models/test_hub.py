@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from himamba_cli.models.hub import parse
+
 COMMIT = "c0ffee" * 6 + "abcd"
 REPOSITORIES = {
     "usual": ["model.safetensors"],
@@ -82,7 +84,7 @@ def find(hub, home, *specs):
 def test_a_repository_is_downloaded_once_and_then_works_offline(hub, tmp_path):
     specs = ["us/usual", "us/single", "us/several:b.safetensors@v1"]
     expected = ["usual/model.safetensors", "single/sub/x4.safetensors", "several/b.safetensors"]
-    assert find(hub, tmp_path, *specs, *specs) == expected * 2
+    assert find(hub, tmp_path, *specs) == find(hub, tmp_path, *specs) == expected
     assert sum("/resolve/" in path for path in hub.fetched) == 3
 
     hub.shutdown()
@@ -90,6 +92,18 @@ def test_a_repository_is_downloaded_once_and_then_works_offline(hub, tmp_path):
     *found, missing = find(hub, tmp_path, *specs, "us/several:a.safetensors@v1")
     assert found == expected
     assert "check the name and connection" in missing
+
+
+@pytest.mark.parametrize(
+    ("link", "short"),
+    [
+        ("us/usual/", "us/usual"),
+        ("us/usual/tree/v1", "us/usual@v1"),
+        ("us/single/resolve/v1/sub/x4.safetensors?download=true", "us/single:sub/x4.safetensors@v1"),
+    ],
+)
+def test_a_link_from_the_browser_means_its_repository(link, short):
+    assert parse(f"https://huggingface.co/{link}")[1:] == parse(short)[1:]
 
 
 def test_what_is_not_there_gets_one_line(hub, tmp_path):
