@@ -8,11 +8,12 @@ import pyvips
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.pictures import pixels
-from himamba_cli.pictures.formats import FORMATS, PNG, WEBP, Format
+from himamba_cli.pictures.formats import AVIF, FORMATS, PNG, WEBP, Format
 from himamba_cli.pictures.metadata import Metadata
 from himamba_cli.pictures.metadata.colour import Colour
 from himamba_cli.pictures.metadata.exif import resolution_tags
 from himamba_cli.pictures.picture import Page, Picture
+from himamba_cli.pictures.reading import explained
 from himamba_cli.pictures.settings import Settings
 
 LOSSY_WEBP_PIXELS = 128_000_000  # beyond, the blocks' headers may overflow the 512 KB that VP8 has for them
@@ -20,7 +21,13 @@ Need = tuple[str, Callable[[Format], bool]]  # in words, and whether a format me
 
 
 def output_pages(picture: Picture, format: Format, settings: Settings, name: str) -> list[Page]:
-    pages = [enlarged(page, format, settings) for page in picture.pages]
+    first = picture.pages[0]
+    if picture.format is AVIF and first.delays and first.depth > 8 and settings.depth != 8:
+        raise HimambaError(
+            f"{name}: a {first.depth}-bit AVIF animation is read with 8 bits; use --depth 8, or `himamba video`"
+        )
+    with explained(name, picture.format):
+        pages = [enlarged(page, format, settings) for page in picture.pages]
     for which, total in (("it has", picture.pages), ("the output would have", pages)):
         if (gigapixels := sum(page.pixels for page in total) / 1e9) > settings.max_gigapixels:
             raise HimambaError(

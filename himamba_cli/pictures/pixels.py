@@ -1,6 +1,7 @@
 """Decoded pixels, held by libvips: in memory when they are few, in a temporary file when they are many."""
 
 import os
+import shutil
 from collections.abc import Iterable
 
 import numpy as np
@@ -43,9 +44,12 @@ def decode(loader: str, source: Source, **options: object) -> pyvips.Image:
     image = load(loader, source, **options)
     if image.format not in SAMPLE_BYTES:
         raise Unsupported("its samples are signed, or wider than 16 bits; save it as 16-bit unsigned")
-    if image.width * image.height * image.bands * SAMPLE_BYTES[image.format] <= IN_MEMORY_BYTES:
+    size = image.width * image.height * image.bands * SAMPLE_BYTES[image.format]
+    if size <= IN_MEMORY_BYTES:
         return image.copy_memory()
     file = pyvips.Image.new_temp_file("%s.v")
+    if shutil.disk_usage(folder := os.path.dirname(file.filename)).free < size:
+        raise Unsupported(f"its pixels need {size / 1e9:.1f} GB in {folder}; make room, or name another as TMPDIR")
     image.write(file)
     return file
 

@@ -93,6 +93,8 @@ def decode_frames(picture: Picture, index: int, name: str, srgb: bool = False) -
             image = pixels.to_srgb(image, profile)
         if image.bands > 4:
             raise Unsupported(f"it has {image.bands} channels; save it as grey or RGB")
+        if image.format == "float" and (image != image).max():
+            raise Unsupported("some of its values are not numbers (NaN); fill them in first")
         if image.format == "float" and not -1e-3 <= image.min() <= image.max() <= 1 + 1e-3:
             raise Unsupported("its floating-point values go outside 0 to 1; tone-map it to 16 bits first")
         frames = [image.crop(0, n * height, width, height) for n in range(page.frames)] if page.delays else [image]

@@ -1,8 +1,10 @@
 """Pixels, frames and pages through each format."""
 
 import io
+import shutil
 import struct
 import zlib
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -17,7 +19,7 @@ from PIL import Image
 from himamba_cli.errors import HimambaError
 from himamba_cli.pictures import output as outputs
 from himamba_cli.pictures import pixels
-from himamba_cli.pictures.codecs import codec_for, tiff
+from himamba_cli.pictures.codecs import codec_for, png, tiff
 from himamba_cli.pictures.formats import FORMATS, format_named, identify
 from himamba_cli.pictures.picture import Page
 from himamba_cli.pictures.reading import decode_frames, open_picture, read_pixels, read_rgb
@@ -175,6 +177,9 @@ def test_a_jpeg_with_harmless_slips_is_read(tmp_path):
     scan = jpeg.index(b"\xff\xda")
     for slipped in (jpeg[:scan] + b"junk" + jpeg[scan:], jpeg[: scan + 12] + b"\0" + jpeg[scan + 13 :], jpeg + b"junk"):
         assert np.array_equal(read_pixels(slipped), read_pixels(jpeg))
+    assert np.array_equal(read_pixels(jpeg[:-2]), read_pixels(jpeg))
+    with pytest.raises(HimambaError, match="cut off"):
+        read_pixels(jpeg[:-9])
 
 
 @pytest.mark.parametrize("big", [False, True])
@@ -287,3 +292,56 @@ def test_a_damaged_header_gives_a_picture_or_one_line(format):
 def test_rgb_for_scoring_and_training_shows_no_hidden_colour():
     array = np.uint8([[[255, 0, 9, 0], [255, 0, 9, 255], [228, 28, 128, 51]]])
     assert read_rgb(png_bytes(array)).tolist() == [[[128, 128, 128], [255, 0, 9], [148, 108, 128]]]
+
+
+@pytest.mark.parametrize("mode, compression", [("RGB", "lzma"), ("YCbCr", "raw")])
+def test_every_page_of_a_rarer_tiff_is_read(convert, tmp_path, mode, compression):
+    first, second = (Image.fromarray(smooth(seed=seed)).convert(mode) for seed in (0, 1))
+    first.save(tmp_path / "a.tif", compression=compression, save_all=True, append_images=[second])
+    for seed, page in zip((0, 1), by_pillow(convert(tmp_path / "a.tif", scale=1)), strict=True):
+        assert levels_apart(page, as_rgba(smooth(seed=seed)) / 255) < 3
+
+
+def test_a_gif_loses_no_frame_to_a_stray_byte(convert, tmp_path):
+    others = [Image.fromarray(smooth(seed=seed)) for seed in (1, 2)]
+    path = save(tmp_path / "a.gif", save_all=True, append_images=others, duration=[50, 60, 70])
+    start, control, end = path.read_bytes().rpartition(b"\x21\xf9\x04")
+    path.write_bytes(start + b"\0" + control + end)
+    assert timing(convert(path))[0] == [50, 60, 70]
+    with pytest.raises(HimambaError, match="damaged"):
+        read_pixels(start + b"\7" + control + end)
+
+
+def test_a_bmp_whose_fourth_byte_is_all_zeros_is_not_invisible():
+    assert np.array_equal(read_pixels(encoded("bmp", np.dstack([smooth(), np.zeros((24, 32), np.uint8)]))), smooth())
+
+
+def test_an_animation_of_one_frame_goes_to_avif(convert, tmp_path):
+    assert len(by_pillow(convert(animation(tmp_path / "a.png", [10], plays=1), ".avif"))) == 1
+
+
+def test_a_deep_avif_animation_gives_up_its_depth_only_when_told(convert, tmp_path):
+    with av.open(str(tmp_path / "a.avif"), "w") as container:
+        stream = container.add_stream("libsvtav1", rate=10, width=64, height=64, pix_fmt="yuv420p10le")
+        frames = [av.VideoFrame.from_ndarray(smooth(64, 64, seed=seed), format="rgb24") for seed in range(3)]
+        for frame in (*frames, None):
+            container.mux(stream.encode(frame))
+    with pytest.raises(HimambaError, match=r"10-bit AVIF animation.*--depth 8"):
+        convert(tmp_path / "a.avif")
+    output = convert(tmp_path / "a.avif", depth=8, scale=1)
+    assert timing(output)[0] == [100] * 3
+    assert levels_apart(by_pillow(output)[2], by_pillow(tmp_path / "a.avif")[2]) < 3
+
+
+def test_a_full_temporary_folder_is_not_taken_for_damage(monkeypatch):
+    monkeypatch.setattr(pixels, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    with pytest.raises(HimambaError, match="TMPDIR"):
+        read_pixels(png_bytes(smooth()))
+
+
+@pytest.mark.parametrize("lengths", [[600] * 2, [5000]])
+def test_text_that_unpacks_without_end_is_refused(monkeypatch, lengths):
+    monkeypatch.setattr(png, "MOST_TEXT", 1000)
+    with pytest.raises(HimambaError, match="of text"):
+        open_picture(png_bytes(smooth(), *((b"zTXt", b"a\0\0" + zlib.compress(bytes(n))) for n in lengths)))

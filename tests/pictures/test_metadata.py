@@ -16,7 +16,7 @@ from PIL import Image, ImageCms, IptcImagePlugin, PngImagePlugin
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.pictures.codecs import boxes
-from himamba_cli.pictures.metadata import xmp
+from himamba_cli.pictures.metadata import Metadata, xmp
 from himamba_cli.pictures.metadata.colour import PRIMARIES, matrix_profile
 from himamba_cli.pictures.metadata.exif import Exif
 from himamba_cli.pictures.metadata.ifd import ASCII, EXIF, GPS, LONG, RATIONAL, SHORT, Directory, Layout, Tag
@@ -262,19 +262,19 @@ def test_exif_longer_than_a_jpeg_segment_keeps_what_fits(convert, tmp_path):
     assert dict(Image.open(convert(save(tmp_path / "a.png", exif=tags), ".jpg")).getexif()) == {271: "Maker"}
 
 
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_tagged_faces_and_panoramas_follow_the_pixels(convert, tmp_path, orientation):
+@pytest.mark.parametrize("suffix, orientation", [*((".webp", n) for n in range(1, 9)), (".heic", 3), (".heic", 6)])
+def test_tagged_faces_and_panoramas_follow_the_pixels(convert, tmp_path, suffix, orientation):
     array = np.zeros((20, 40, 3), np.uint8)
     array[4:6, 2:6] = 255
     face = '<rs:Area area:x="0.1" area:y="0.25" area:w="0.1" area:h="0.1"/>'
     source = save(
-        tmp_path / "a.webp",
+        tmp_path / f"a{suffix}",
         array,
         lossless=True,
         exif=camera_tags(orientation),
         xmp=packet('GPano:FullPanoWidthPixels="40"', face),
     )
-    output = convert(source)
+    output = convert(source, ".webp")
     text = Image.open(output).info["xmp"]
     area = ElementTree.fromstring(text).find(".//rs:Area", NAMESPACES)
     x, y = (float(area.get(f"{{{NAMESPACES['area']}}}{key}")) for key in "xy")
@@ -311,3 +311,48 @@ def test_xmp_in_any_encoding_survives_even_a_gif(convert, tmp_path, encoding):
     gif = convert(source, ".gif")
     assert len(by_pillow(gif)) == 1
     assert "Fjörd" in Image.open(convert(gif, ".png")).info["xmp"].decode()
+
+
+def test_a_broken_pointer_costs_no_other_tag(convert, tmp_path):
+    entries = struct.pack("<HHI4s", 271, 2, 4, b"Abc") + struct.pack("<HHIIHHII", 274, 3, 1, 6, GPS, 4, 1, 50)
+    block = b"Exif\0\0II*\0\x08\0\0\0\x03\0" + entries + bytes(4) + b"\xff" * 40
+    result = Image.open(convert(save(tmp_path / "a.jpg", exif=block)))
+    assert (result.size, dict(result.getexif())) == ((48, 64), {271: "Abc"})
+
+
+@pytest.mark.parametrize("suffix, strip", [(".jpg", True), (".bmp", False)])
+def test_a_cameras_adobe_rgb_holds_without_its_tags(convert, tmp_path, suffix, strip):
+    tags = Image.Exif()
+    tags[EXIF] = {40961: 0xFFFF, 40965: {1: "R03"}}
+    source = save(tmp_path / "a.jpg", np.full((16, 16, 3), (200, 100, 50), np.uint8), exif=tags, quality=100)
+    assert np.abs(as_srgb(convert(source, suffix, strip=strip)) - (227, 100, 42)).max() <= 2
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        [(b"gAMA", (45455).to_bytes(4)), (b"cHRM", (30000).to_bytes(4) * 8)],
+        [(b"gAMA", (1).to_bytes(4))],
+        [(b"pHYs", bytes(8))],
+    ],
+)
+def test_senseless_chunks_are_passed_over(convert, tmp_path, chunks):
+    (tmp_path / "a.png").write_bytes(png_bytes(smooth(), *chunks))
+    assert np.abs(as_srgb(convert(tmp_path / "a.png", ".bmp", scale=1)) - smooth()).mean() < 1
+
+
+def test_imagemagicks_copies_of_stale_tags_go(convert, tmp_path):
+    keys = ["exif:Orientation", "exif:PixelXDimension", "exif:thumbnail:Compression", "exif:Make"]
+    (tmp_path / "a.png").write_bytes(png_bytes(smooth(), *((b"tEXt", f"{key}\0 6".encode()) for key in keys)))
+    assert list(Image.open(convert(tmp_path / "a.png")).text) == ["exif:Make"]
+
+
+@pytest.mark.parametrize("end", [b"AXS!" + bytes(8), b"\xa1\xb2\xc3\xd4", b"cbipcbbl"])
+def test_tags_after_a_jpeg_are_named(tmp_path, end):
+    (dropped,) = open_picture(save(tmp_path / "a.jpg").read_bytes() + bytes(20) + end).pages[0].metadata.dropped
+    assert "tags at the end" in dropped
+
+
+def test_a_clipping_path_that_cannot_turn_is_named():
+    metadata = Metadata(photoshop=struct.pack(">4sHHI", b"8BIM", 2000, 0, 26) + bytes(26))
+    assert (metadata.resized(2, 2, 1), metadata.resized(2, 2, 6)) == (metadata, Metadata(dropped={"clipping paths"}))

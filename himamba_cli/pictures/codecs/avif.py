@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator
 from io import BytesIO
+from itertools import islice, repeat
 from typing import BinaryIO
 
 import pyvips
@@ -11,6 +12,7 @@ from PIL.AvifImagePlugin import AvifImageFile
 
 from himamba_cli.pictures import pixels
 from himamba_cli.pictures.codecs import boxes
+from himamba_cli.pictures.codecs.boxes import PROPERTIES
 from himamba_cli.pictures.codecs.pillow import as_file, pixels_of
 from himamba_cli.pictures.formats import AVIF
 from himamba_cli.pictures.metadata import Metadata, exif
@@ -18,7 +20,6 @@ from himamba_cli.pictures.metadata.colour import Colour
 from himamba_cli.pictures.output import Output
 from himamba_cli.pictures.picture import Data, Page, Picture, Source, Unsupported
 
-PROPERTIES = "meta/iprp/ipco"
 HIGH_DEPTH, TWELVE_BITS, MONOCHROME = 0x40, 0x20, 0x10
 CODE_POINTS = struct.Struct(">4sHHHB")  # nclx, primaries, transfer, matrix, range
 IDENTITY, BT601, FULL_RANGE = 0, 6, 0x80
@@ -37,15 +38,15 @@ def read(source: Source, data: Data) -> Picture:
     metadata = Metadata(colour, exif=tags, xmp=image.info.get("xmp", b""), dropped=boxes.attached(data))
     page = Page(image.size[::-1], depth, metadata, tags.orientation)
     if image.n_frames > 1:
-        if depth > 8:
-            raise Unsupported(f"a {depth}-bit AVIF animation would lose its depth here; use `himamba video`")
-        page.delays, page.plays = tuple(delays_of(data, image.n_frames)), plays_of(data)
+        if colour.hdr:
+            raise Unsupported("an HDR AVIF animation would lose its range here; use `himamba video`")
+        page.delays, page.plays = tuple(islice(delays_of(data), image.n_frames)), plays_of(data)
     elif depth > 8:
         header = pixels.load("heif", source, unlimited=True)
-        page.size, page.orientation = (header.height, header.width), 1
+        page = Page((header.height, header.width), depth, metadata.resized(1, 1, tags.orientation))  # comes upright
 
     def decode(_: int) -> pyvips.Image:
-        if depth > 8:
+        if depth > 8 and not page.delays:
             decoded = pixels.widened(pixels.decode("heif", source, unlimited=True), depth)
         else:
             decoded = pixels.stacked(pixels_of(frame) for frame in ImageSequence.Iterator(image))
@@ -63,10 +64,10 @@ def field(data: boxes.Whole, path: str, narrow: int, wide: int, size: int = 0) -
     ]
 
 
-def delays_of(data: Data, frames: int) -> Iterator[float]:
+def delays_of(data: Data) -> Iterator[float]:
     ticks = int.from_bytes(data[field(data, "moov/trak/mdia/mdhd", 12, 20, size=4)[0]])
     for count, length in struct.iter_unpack(">II", data[boxes.find(data, "moov/trak/mdia/minf/stbl/stts")[0]][8:]):
-        yield from [1000 * length / ticks] * min(count, frames)
+        yield from repeat(1000 * length / ticks, count)
 
 
 def plays_of(data: Data) -> int:
@@ -90,7 +91,7 @@ def write(file: BinaryIO, output: Output) -> None:
         coded = encode_with_libvips(output, profile)
     if colour.hdr and colour.cicp:
         set_code_points(coded, *colour.cicp, lossless=output.quality is None)
-    if page.delays and page.plays:
+    if page.frames > 1 and page.plays:
         once = int.from_bytes(coded[field(coded, "moov/trak/edts/elst", 8, 8)[0]])
         for place in field(coded, "moov/trak/tkhd", 20, 28) + field(coded, "moov/mvhd", 16, 24):
             coded[place] = (once * page.plays).to_bytes(place.stop - place.start)

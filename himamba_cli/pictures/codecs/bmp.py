@@ -7,7 +7,7 @@ import numpy as np
 from PIL.BmpImagePlugin import BmpImageFile
 
 from himamba_cli.pictures import pixels
-from himamba_cli.pictures.codecs.pillow import as_file, blue_first, pixels_of
+from himamba_cli.pictures.codecs.pillow import as_file, blue_first, pixels_of, without_padding
 from himamba_cli.pictures.codecs.png import METRE, whole_dpi
 from himamba_cli.pictures.formats import BMP
 from himamba_cli.pictures.metadata import Metadata
@@ -29,7 +29,8 @@ def read(source: Source, data: Data) -> Picture:
     if data[FILE_HEADER] == 124 and data[70:74] == b"DEBM":  # a version 5 header, with an embedded profile
         offset, length = struct.unpack_from("<II", data, 126)
         metadata.colour = Colour(data[FILE_HEADER + offset : FILE_HEADER + offset + length])
-    return Picture(BMP, [Page(image.size[::-1], 8, metadata)], lambda _: pixels.from_array(pixels_of(image)))
+    page = Page(image.size[::-1], 8, metadata)
+    return Picture(BMP, [page], lambda _: pixels.from_array(without_padding(pixels_of(image))))
 
 
 def write(file: BinaryIO, output: Output) -> None:

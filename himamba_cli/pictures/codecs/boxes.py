@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from himamba_cli.pictures.metadata import attachments
 from himamba_cli.pictures.picture import Data
 
+PROPERTIES = "meta/iprp/ipco"
 BEFORE_CHILDREN = {b"meta": 4, b"iinf": 6}
 Whole = Data | bytearray
 
@@ -44,7 +45,7 @@ def attached(data: Data) -> set[str]:
     names = {attachments.MOTION_CLIP} if find(data, "mpvd") else set()
     if any(b"tmap" in data[place][:14] for place in find(data, "meta/iinf/infe")):
         names.add(attachments.GAIN_MAP)
-    for place in find(data, "meta/iprp/ipco/auxC"):
+    for place in find(data, f"{PROPERTIES}/auxC"):
         label = data[place][4:].partition(b"\0")[0].decode("latin-1")
         if not label.endswith(("alpha", "auxid:1")):
             names |= attachments.named_in(label) or {attachments.OTHER}

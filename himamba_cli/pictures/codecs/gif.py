@@ -1,8 +1,10 @@
 """GIF. The frames wait in a temporary file, as libvips takes an animation as one tall picture."""
 
 import os
+import re
 import struct
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
@@ -18,6 +20,7 @@ from himamba_cli.pictures.output import Output
 from himamba_cli.pictures.picture import Data, Page, Picture, Source
 
 EXTENSION, IMAGE, TRAILER = 0x21, 0x2C, 0x3B
+BLOCK = re.compile(rb"\0*[\x21\x2c]")  # some writers end a block twice
 CONTROL, COMMENTARY, APPLICATION = 0xF9, 0xFE, 0xFF
 XMP = b"XMP DataXMP"
 # XMP is stored without lengths. A decoder takes its letters for lengths, and wherever it lands here, is led to the end.
@@ -28,22 +31,26 @@ def palette_bytes(flags: int) -> int:
     return 3 << ((flags & 7) + 1) if flags & 0x80 else 0
 
 
-def blocks(data: Data) -> Iterator[tuple[int, bytes]]:
-    """Each extension's label and content, and IMAGE with a frame's place. A cut-off frame raises IndexError."""
+def blocks(data: Data) -> Iterator[tuple[int, bytes, slice]]:
+    """Each extension's label, content and place, and each frame's as IMAGE. A cut-off frame raises IndexError."""
     at = 13 + palette_bytes(data[10])
-    while at < len(data) and data[at] in (EXTENSION, IMAGE):
+    while match := BLOCK.match(data, at):
+        start = at = match.end() - 1
+        parts = []
         if data[at] == IMAGE:
-            label, parts = IMAGE, [data[at + 1 : at + 9]]
+            label = IMAGE
             at += 11 + palette_bytes(data[at + 9])
         else:
-            label, parts = data[at + 1], []
+            label = data[at + 1]
             at += 2
         while length := data[at]:
             if label != IMAGE:
                 parts.append(data[at + 1 : at + 1 + length])
             at += length + 1
         at += 1
-        yield label, b"".join(parts)
+        yield label, b"".join(parts), slice(start, at)
+    if data[at : at + 1] != bytes([TRAILER]) and data.find(bytes([EXTENSION, CONTROL, 4]), at) > 0:
+        raise ValueError("frames beyond the damage")
 
 
 def extension(label: int, *parts: bytes) -> bytes:
@@ -54,7 +61,9 @@ def extension(label: int, *parts: bytes) -> bytes:
 def read(source: Source, data: Data) -> Picture:
     width, height = struct.unpack_from("<HH", data, 6)
     page, delays, delay = Page((height, width), plays=1), [], 0
-    for label, content in blocks(data):
+    places = [slice(0, 13 + palette_bytes(data[10]))]
+    for label, content, place in blocks(data):
+        places.append(place)
         if label == CONTROL:
             delay = 10 * int.from_bytes(content[1:3], "little")
         elif label == IMAGE:
@@ -70,6 +79,8 @@ def read(source: Source, data: Data) -> Picture:
             page.metadata.xmp = data[start : data.find(LANDING[:4], start)]
         elif label == APPLICATION and content.startswith(b"ICCRGBG1012"):
             page.metadata.colour = Colour(content[11:])
+    if any(first.stop != second.start for first, second in pairwise(places)):  # the decoder would stop at the gap
+        source = b"".join(data[place] for place in places) + bytes([TRAILER])
     if height * width < 2**28:  # else it is refused by its size; the decoder corrects a canvas that a frame overflows
         header = pixels.load("gif", source)
         page.size = (header.height, header.width)

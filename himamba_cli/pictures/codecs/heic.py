@@ -24,6 +24,9 @@ def read(source: Source, data: Data) -> Picture:
     file = pillow_heif.open_heif(data[:], convert_hdr_to_8bit=False)
     images = sorted(file, key=lambda image: not image.info["primary"])
     pages = [describe(image) for image in images]
+    if boxes.find(data, f"{boxes.PROPERTIES}/irot") or boxes.find(data, f"{boxes.PROPERTIES}/imir"):
+        for page in pages:  # tagged faces are placed on the picture as it is stored
+            page.metadata = page.metadata.resized(1, 1, page.metadata.exif.orientation)
     pages[0].metadata.dropped |= boxes.attached(data)
     if boxes.find(data, "moov"):
         pages[0].metadata.dropped.add(attachments.MOTION_CLIP)

@@ -11,7 +11,7 @@ import pyvips
 from himamba_cli.pictures import pixels
 from himamba_cli.pictures.formats import JPEG
 from himamba_cli.pictures.metadata import COMMENT, Metadata, attachments, exif, xmp
-from himamba_cli.pictures.metadata.colour import Colour
+from himamba_cli.pictures.metadata.colour import ADOBE_RGB, Colour, matrix_profile
 from himamba_cli.pictures.metadata.ifd import Layout
 from himamba_cli.pictures.metadata.text import text_of
 from himamba_cli.pictures.output import Output, in_parallel
@@ -22,6 +22,7 @@ FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd8]")
 LOST_PIXELS = re.compile("premature end|bad Huffman|instead of RST", re.IGNORECASE)
 END = b"\xff\xd9"
+READ_AHEAD = 8  # bytes that libjpeg fetches before it needs them
 RESTART_7 = b"\xff\xd7"
 JFIF, ICC, PHOTOSHOP, MULTI_PICTURE = b"JFIF\0", b"ICC_PROFILE\0", b"Photoshop 3.0\0", b"MPF\0"
 XMP, XMP_EXTENSION = b"http://ns.adobe.com/xap/1.0/\0", b"http://ns.adobe.com/xmp/extension/\0"
@@ -35,6 +36,9 @@ TRAILERS = {
     b"ftypisom": attachments.MOTION_CLIP,
     b"DepthMap": attachments.DEPTH_MAP,
 }
+TAGS_AT_THE_END = re.compile(
+    rb"(AXS[!*].{8}|\xa1\xb2\xc3\xd4|cbipcbbl)\Z", re.DOTALL
+)  # AFCP, FotoStation, Photo Mechanic
 
 
 def segments(data: Data, at: int = 0) -> Iterator[tuple[int, slice]]:
@@ -69,6 +73,8 @@ def read(source: Source, data: Data) -> Picture:
         photoshop=b"".join(parts(APP13, PHOTOSHOP)),
         texts=[(COMMENT, text_of(part)) for part in parts(COM, b"")],
     )
+    if metadata.exif.says_adobe_rgb and not metadata.colour.icc and frame[5] == 3:
+        metadata.colour = Colour(matrix_profile(*ADOBE_RGB, grey=False))
     if extension := b"".join(part[40:] for part in sorted(parts(APP1, XMP_EXTENSION))):
         metadata.xmp = xmp.joined(metadata.xmp, extension)
     for part in parts(APP0, JFIF)[:1]:
@@ -84,8 +90,11 @@ def read(source: Source, data: Data) -> Picture:
             metadata.dropped.add(attachments.CREDENTIALS)
     if data[-2:] != END:
         metadata.dropped |= {name for label, name in TRAILERS.items() if data.find(label, found[-1][2]) > 0}
+        if TAGS_AT_THE_END.search(data[-12:]):
+            metadata.dropped.add("an editor's tags at the end of the file")
     page = Page((height, width), 8, metadata, metadata.exif.orientation)
-    return Picture(JPEG, [page], lambda _: decode(source), lossless=False)
+    ended = data.rfind(END, found[-1][2]) > 0
+    return Picture(JPEG, [page], lambda _: decode(source) if ended else decode_unended(data), lossless=False)
 
 
 def decode(source: Source) -> pyvips.Image:
@@ -96,6 +105,14 @@ def decode(source: Source) -> pyvips.Image:
         if LOST_PIXELS.search(str(error)):
             raise
     return pixels.decode("jpeg", source, unlimited=True)
+
+
+def decode_unended(data: Data) -> pyvips.Image:
+    """Some cameras leave out the end marker. The picture is whole if no pixel depends on what follows the file."""
+    first, second = (decode(data[:] + filler * READ_AHEAD) for filler in (b"\x00", b"\xaa"))
+    if (first != second).max():
+        raise EOFError
+    return first
 
 
 def further_pictures(data: Data, index: bytes, base: int) -> set[str]:

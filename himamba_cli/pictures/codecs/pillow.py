@@ -10,7 +10,10 @@ from himamba_cli.pictures.picture import Data
 
 
 def as_file(data: Data) -> IO[bytes]:
-    return BytesIO(data) if isinstance(data, bytes) else cast(IO[bytes], data)
+    if isinstance(data, bytes):
+        return BytesIO(data)
+    data.seek(0)
+    return cast(IO[bytes], data)
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:
@@ -20,6 +23,11 @@ def pixels_of(image: Image.Image) -> np.ndarray:
     if image.mode == "P" and (array[..., :1] == array[..., 1:3]).all():
         array = array[..., 2:]
     return array.reshape(image.height, image.width, -1)
+
+
+def without_padding(array: np.ndarray) -> np.ndarray:
+    """Many programs fill a pixel's fourth byte with zeros, and do not mean an invisible picture."""
+    return array[..., :3] if array.shape[2] == 4 and not array[..., 3].any() else array
 
 
 def blue_first(band: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """PNG and APNG. Bands of rows are deflated on all cores and joined into one stream."""
 
+import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ from himamba_cli.pictures.metadata import Metadata, attachments, photoshop
 from himamba_cli.pictures.metadata.colour import Colour
 from himamba_cli.pictures.metadata.exif import Exif
 from himamba_cli.pictures.output import Output, Rows, changes, in_parallel
-from himamba_cli.pictures.picture import Data, Page, Picture, Source
+from himamba_cli.pictures.picture import Data, Page, Picture, Source, Unsupported
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
@@ -26,7 +27,9 @@ FRAME_CONTROL = struct.Struct(">5I2H2B")  # sequence, width, height, left, top, 
 XMP_KEY = "XML:com.adobe.xmp"
 RAW_PROFILE = "Raw profile type "  # how GIMP and ImageMagick store other formats' metadata, in hexadecimal
 METRE = 1 / 0.0254
-LONGEST_TEXT = 64 * 2**20
+MOST_TEXT = 256 * 2**20
+# ImageMagick repeats EXIF tags as text, and believes them when it reads the file again.
+STALE_TEXT = re.compile(r"(exif|tiff):(thumbnail:|Orientation|Pixel.Dimension|(Exif)?Image(Width|Length)|.Resolution)")
 LEVEL = 2
 UP = 2
 
@@ -45,12 +48,14 @@ def chunk(kind: bytes, content: bytes) -> bytes:
 
 def read(source: Source, data: Data) -> Picture:
     found: dict[bytes, bytes] = {}
-    metadata, poster = Metadata(), False
+    metadata, poster, unpacked = Metadata(), False, 0
     delays: list[float] = []
     for kind, place in chunks(data):
         if kind in (b"tEXt", b"zTXt", b"iTXt"):
             with suppress(ValueError, zlib.error):
-                read_text(kind, data[place], metadata)
+                unpacked += read_text(kind, data[place], metadata)
+            if unpacked >= MOST_TEXT:
+                raise Unsupported(f"it holds over {MOST_TEXT >> 20} MB of text; save it without its metadata")
         elif kind == b"fcTL":
             numerator, denominator = FRAME_CONTROL.unpack(data[place])[5:7]
             delays.append(1000 * numerator / (denominator or 100))
@@ -65,7 +70,7 @@ def read(source: Source, data: Data) -> Picture:
     cicp = (found[b"cICP"][0], found[b"cICP"][1]) if b"cICP" in found else None
     metadata.colour = Colour(icc, cicp, {kind: found[kind] for kind in COLOUR_CHUNKS if kind in found})
     metadata.exif = Exif.parse(found[b"eXIf"]) if b"eXIf" in found else metadata.exif
-    across, down, in_metres = struct.unpack(">IIB", found.get(b"pHYs", bytes(9)))
+    across, down, in_metres = struct.unpack_from(">IIB", found.get(b"pHYs", b"") + bytes(9))
     if in_metres and across and down:
         metadata.dpi = (whole_dpi(across), whole_dpi(down))
     if b"caBX" in found:
@@ -87,10 +92,11 @@ def whole_dpi(per_metre: int) -> float:
 
 
 def inflate(packed: bytes) -> bytes:
-    return zlib.decompressobj().decompress(packed, LONGEST_TEXT) if packed else b""
+    return zlib.decompressobj().decompress(packed, MOST_TEXT) if packed else b""
 
 
-def read_text(kind: bytes, content: bytes, metadata: Metadata) -> None:
+def read_text(kind: bytes, content: bytes, metadata: Metadata) -> int:
+    """Gives the text's length when unpacked."""
     name, body = content.split(b"\0", 1)
     key = name.decode("latin-1")
     if kind == b"iTXt":
@@ -98,6 +104,8 @@ def read_text(kind: bytes, content: bytes, metadata: Metadata) -> None:
         body = inflate(words) if body[0] else words
     elif kind == b"zTXt":
         body = inflate(body[1:])
+    if len(body) == MOST_TEXT:
+        return len(body)
     profile = key.removeprefix(RAW_PROFILE).lower() if key.startswith(RAW_PROFILE) else None
     if profile in ("exif", "app1", "xmp", "iptc", "8bim"):
         body = bytes.fromhex(body.lstrip().split(b"\n", 2)[2].decode())  # after its name and length
@@ -107,8 +115,9 @@ def read_text(kind: bytes, content: bytes, metadata: Metadata) -> None:
         metadata.exif = Exif.parse(body)
     elif profile in ("iptc", "8bim"):
         metadata.photoshop = body if body.startswith(b"8BIM") else photoshop.with_iptc(metadata.photoshop, body)
-    else:
+    elif not STALE_TEXT.match(key):
         metadata.texts.append((key, body.decode("utf-8" if kind == b"iTXt" else "latin-1", "replace")))
+    return len(body)
 
 
 def compose(data: Data, found: dict[bytes, bytes], page: Page) -> Iterator[np.ndarray]:

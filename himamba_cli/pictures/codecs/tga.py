@@ -7,7 +7,7 @@ import pyvips
 from PIL.TgaImagePlugin import TgaImageFile
 
 from himamba_cli.pictures import pixels
-from himamba_cli.pictures.codecs.pillow import as_file, blue_first, pixels_of
+from himamba_cli.pictures.codecs.pillow import as_file, blue_first, pixels_of, without_padding
 from himamba_cli.pictures.formats import TGA
 from himamba_cli.pictures.output import Output
 from himamba_cli.pictures.picture import Data, Page, Picture, Source
@@ -22,8 +22,7 @@ def read(source: Source, data: Data) -> Picture:
 
     def decode(_: int) -> pyvips.Image:
         array = pixels_of(image)
-        padding = array.shape[2] == 4 and not declares_alpha and not array[..., 3].any()
-        return pixels.from_array(array[..., :3] if padding else array)
+        return pixels.from_array(array if declares_alpha else without_padding(array))
 
     return Picture(TGA, [Page(image.size[::-1])], decode)
 

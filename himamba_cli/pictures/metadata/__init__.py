@@ -35,6 +35,6 @@ class Metadata:
             dpi=dpi,
             exif=self.exif.resized(dpi, down, across, orientation, dropped),
             xmp=xmp.resized(self.xmp, down, across, orientation, dropped),
-            photoshop=photoshop.lasting(self.photoshop, orientation),
+            photoshop=photoshop.lasting(self.photoshop, orientation, dropped),
             dropped=dropped,
         )

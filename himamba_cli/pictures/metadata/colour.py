@@ -16,6 +16,7 @@ PRIMARIES = {
     11: (0.3140, 0.3510, 0.680, 0.320, 0.265, 0.690, 0.150, 0.060),
     12: (0.3127, 0.3290, 0.680, 0.320, 0.265, 0.690, 0.150, 0.060),
 }
+ADOBE_RGB = (0.3127, 0.3290, 0.640, 0.330, 0.210, 0.710, 0.150, 0.060), 563 / 256  # with its gamma
 GAMMAS = {4: 2.2, 5: 2.8, 8: 1.0, 17: 2.6}  # browsers show the other standard-range transfers with sRGB's curve
 SRGB_CURVE = (2.4, 1 / 1.055, 0.055 / 1.055, 1 / 12.92, 0.04045)
 D50 = np.array([0.9642, 1.0, 0.8249])
@@ -40,12 +41,18 @@ class Colour:
         primaries, gamma = PRIMARIES[1], None
         if self.cicp:
             primaries, gamma = PRIMARIES.get(self.cicp[0], primaries), GAMMAS.get(self.cicp[1])
-        elif b"sRGB" not in self.png and (encoding := int.from_bytes(self.png.get(b"gAMA", b"")) / 1e5):
-            gamma = 1 / encoding
-            if len(self.png.get(b"cHRM", b"")) == 32 and all(points := struct.unpack(">8I", self.png[b"cHRM"])):
-                primaries = tuple(point / 1e5 for point in points)
+        elif b"sRGB" not in self.png and 0.01 < (encoding := int.from_bytes(self.png.get(b"gAMA", b"")) / 1e5) < 100:
+            gamma, primaries = 1 / encoding, primaries_in(self.png.get(b"cHRM", b"")) or primaries
         usual = np.allclose(primaries, PRIMARIES[1], atol=1e-3) and abs((gamma or 2.2) - 2.2) < 0.02
         return b"" if usual or self.hdr else matrix_profile(primaries, gamma, grey)
+
+
+def primaries_in(chunk: bytes) -> tuple[float, ...]:
+    """None unless they span a gamut; browsers pass over such a chunk too."""
+    if len(chunk) != 32:
+        return ()
+    points = np.frombuffer(chunk, ">u4").reshape(4, 2) / 1e5
+    return tuple(points.flat) if points.all() and abs(np.linalg.det(points[2:] - points[1])) > 1e-4 else ()
 
 
 def matrix_profile(primaries: tuple[float, ...], gamma: float | None, grey: bool) -> bytes:

@@ -6,7 +6,17 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 
 from himamba_cli.pictures.metadata import attachments
-from himamba_cli.pictures.metadata.ifd import DOUBLE, EXIF, MAKER_NOTE, SHORT, Directory, Layout, Tag, rational
+from himamba_cli.pictures.metadata.ifd import (
+    DOUBLE,
+    EXIF,
+    INTEROPERABILITY,
+    MAKER_NOTE,
+    SHORT,
+    Directory,
+    Layout,
+    Tag,
+    rational,
+)
 
 PREFIX = b"Exif\0\0"
 LONGEST_SEGMENT = 65_533
@@ -53,6 +63,12 @@ class Exif:
         unit = INCHES.get(int(self.root.number(RESOLUTION_UNIT, 2)), 0)
         across, down = self.root.number(X_RESOLUTION) * unit, self.root.number(Y_RESOLUTION) * unit
         return (across, down) if across > 0 and down > 0 else None
+
+    @property
+    def says_adobe_rgb(self) -> bool:
+        """Cameras set to Adobe RGB embed no profile, and say so only here."""
+        rules = self.root.children.get(EXIF, Directory()).children.get(INTEROPERABILITY, Directory())
+        return rules.blob(1, self.order).startswith(b"R03")
 
     def resized(
         self, dpi: tuple[float, float] | None, down: float, across: float, orientation: int, dropped: set[str]

@@ -2,6 +2,7 @@
 
 import mmap
 import struct
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple
@@ -83,7 +84,7 @@ class Layout:
         directory, entry, pointer = Directory(), self.entry, self.pointer
         table = start + self.count.size
         end = table + self.count.unpack_from(data, start)[0] * entry.size
-        unread = 2 * len(data)
+        unread, followed = 2 * len(data), set()
         for at in range(table, end, entry.size):
             number, kind, count, inline = entry.unpack_from(data, at)
             code = CODES.get(kind, "")
@@ -96,8 +97,10 @@ class Layout:
             values = raw if code == "s" or not raw else struct.unpack(f"{self.order}{count * len(code)}{code[0]}", raw)
             if number not in CHILDREN.get(parent, ()):
                 directory.tags[number] = Tag(kind, values, offset)
-            elif values and 0 < values[0] < len(data) - entry.size:
-                directory.children[number] = self.read(data, int(values[0]), number)[0]
+            elif values and 0 < values[0] < len(data) - entry.size and number not in followed:
+                followed.add(number)
+                with suppress(struct.error):
+                    directory.children[number] = self.read(data, int(values[0]), number)[0]
         return directory, pointer.unpack_from(data, end)[0] if end + pointer.size <= len(data) else 0
 
     def table_size(self, directory: Directory) -> int:

@@ -23,8 +23,10 @@ def resources(block: bytes) -> Iterator[tuple[int, bytes, bytes]]:
         at = end
 
 
-def lasting(block: bytes, orientation: int) -> bytes:
+def lasting(block: bytes, orientation: int, dropped: set[str]) -> bytes:
     """Without the thumbnail, resolution, guides and slices of the old picture."""
+    if orientation != 1 and any(number in PATHS for number, _, _ in resources(block)):
+        dropped.add("clipping paths")
     return b"".join(
         whole
         for number, _, whole in resources(block)
