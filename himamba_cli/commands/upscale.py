@@ -1,5 +1,6 @@
 """`himamba upscale`."""
 
+import os
 import shutil
 import sys
 import threading
@@ -94,6 +95,8 @@ def upscale(
     """Upscale pictures, keeping their depth, transparency, colours, frames and metadata."""
     from himamba_cli.pictures.plan import make_plan
 
+    if "" in (*inputs, output):  # as an unset shell variable gives; it would mean the whole current folder
+        raise UsageError("a name is empty; write . for the current folder")
     chosen = format_named(format) if format else None
     settings = Settings(scale, width, height, chosen, quality, depth, wrap, strip, overwrite, max_gigapixels)
     piped = output == STREAM or (output is None and STREAM in inputs)
@@ -121,7 +124,7 @@ def upscale(
 def source_of(name: str) -> Path | bytes:
     if name == STREAM:
         return sys.stdin.buffer.read()
-    return Path(name).read_bytes() if Path(name).is_fifo() else Path(name)
+    return Path(name).read_bytes() if os.path.exists(name) and Path(name).is_fifo() else Path(name)
 
 
 class Session:

@@ -1,5 +1,6 @@
 """Finding the pictures in a folder."""
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -27,9 +28,10 @@ def find_files(folder: Path, recursive: bool, report: Callable[[HimambaError], o
             report(failure)
             return
         for path in paths:
-            if path.is_file():
+            # Unlike Path's, these raise nothing for what is out of reach. Such a file is reported when it is read.
+            if os.path.isfile(path) or not os.path.exists(path):
                 yield path
-            elif recursive and path.is_dir() and path.resolve() not in visited:
+            elif recursive and os.path.isdir(path) and path.resolve() not in visited:
                 yield from walk(path)
 
     return walk(folder)

@@ -101,14 +101,14 @@ def gather(inputs: Sequence[Source], output: Path | None, recursive: bool, plan:
         if isinstance(source, bytes):
             yield Input(source, output or Path(), named=True)
             continue
-        named = not source.is_dir()
+        named = not os.path.isdir(source)
         root = source.parent if named else source
         mirror = output / source.resolve().name if output and not named and len(inputs) > 1 else output or root
         for path in [source] if named else find_files(source, recursive, plan.failures.append):
             if (place := (path.parent.resolve(), path.name)) in seen:
                 continue
             seen.add(place)
-            if is_picture(path) or (named and (len(inputs) == 1 or not path.exists())):
+            if is_picture(path) or (named and (len(inputs) == 1 or not os.path.exists(path))):
                 yield Input(path, mirror / path.parent.relative_to(root), named)
             else:
                 plan.not_pictures += 1
@@ -118,7 +118,7 @@ def without_own_outputs(found: list[Input], plan: Plan) -> Iterator[Input]:
     """An earlier output is upscaled again only if it is named, and without its input, which a shell's * would name."""
     paths = [item.source for item in found if isinstance(item.source, Path)]
     stems = {path.with_suffix("") for path in paths}
-    digests = cache(lambda: {digest_of(path) for path in paths if path.is_file() and os.access(path, os.R_OK)})
+    digests = cache(lambda: {digest_of(path) for path in paths if os.path.isfile(path) and os.access(path, os.R_OK)})
 
     def comes_with_its_input(path: Path, stamp: Stamp) -> bool:
         """An input that was edited since has another digest, but the same name."""
@@ -158,19 +158,20 @@ def name_outputs(jobs: list[Job], protected: set) -> None:
         yield job.output
         yield from (job.output.with_stem(f"{job.output.stem}_{number}") for number in count(2))
 
+    @cache
     def key(path: Path) -> str:
         """Many disks ignore case, and how an accent is encoded."""
         return unicodedata.normalize("NFC", os.path.realpath(path.parent) + os.sep + path.name).casefold()
 
-    taken, unnamed = set(), []
+    taken, unnamed, stamp_at = set(), [], cache(read_stamp)
     for job in jobs:
-        for path in names(job):
-            stamp = read_stamp(path)
-            if stamp and stamp.input == job.stamp.input and key(path) not in taken:
+        for path in (path for path in names(job) if key(path) not in taken):
+            stamp = stamp_at(path)
+            if stamp and stamp.input == job.stamp.input:
                 job.output = path
                 taken.add(key(path))
                 break
-            if key(path) not in taken and not os.path.exists(path):
+            if not os.path.exists(path):
                 unnamed.append(job)
                 break
     for job in unnamed:

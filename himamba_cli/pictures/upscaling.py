@@ -61,7 +61,7 @@ def run(
 
             engine = get_engine()
             progress(group[0].job, 0)
-            while crowded(writers := [writer for writer in writers if writer.is_alive()]):
+            while crowded(writers := [writer for writer in writers if writer.is_working()]):
                 writers[0].join()
             writers.append(writer := Writer(report))
             if len(group) == 1:
@@ -73,7 +73,8 @@ def run(
                 progress(loaded.job, loaded.job.pixels)
             writer.start()
         for writer in writers:
-            writer.join()
+            while writer.is_working():
+                writer.join()
     finally:
         for writer in writers:
             writer.abandon()

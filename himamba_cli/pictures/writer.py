@@ -44,6 +44,7 @@ class Writer(threading.Thread):
         self.opening = threading.Lock()
         self.stopped = False
         self.partial: Path | None = None
+        self.error: BaseException | None = None
 
     def add(self, loaded: Loaded, strips: Iterable[np.ndarray]) -> None:
         self.waiting.append((loaded.job, Output(loaded.pages, Rows(strips), loaded.quality, bytes(loaded.job.stamp))))
@@ -77,10 +78,19 @@ class Writer(threading.Thread):
             with suppress(OSError):
                 self.partial.unlink()
 
+    def is_working(self) -> bool:
+        """Raises what stopped the thread early, so that files left unwritten never pass for success."""
+        alive = self.is_alive()
+        if self.error:
+            raise self.error
+        return alive
+
     def run(self) -> None:
         try:
             while self.waiting and not self.stopped:
                 self.write(*self.waiting.pop(0))
+        except BaseException as error:  # from `report`, as when standard output has closed
+            self.error = error
         finally:
             self.stopped = True
             self.room.release()

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+import tifffile
 from picture_files import png_bytes, save, smooth
 from PIL import Image
 
@@ -63,6 +64,7 @@ def test_names_sizes_and_the_closing_line(upscale, photo, files, arguments, name
         ["-o", "b.png", "--format", "jpg"],
         ["a.png", "-o", "b.png"],
         ["-o", "-", "--compare"],
+        [""],
     ],
     ids=" ".join,
 )
@@ -270,3 +272,23 @@ def test_ctrl_c_leaves_nothing(trivial_weights, tmp_path, files):
         process.send_signal(signal.SIGINT)
         assert b"Traceback" not in process.communicate()[1]
     assert (process.returncode, files()) == (130, ["a.bmp"])
+
+
+def test_odd_files_fail_alone(upscale, photo, tmp_path):
+    tifffile.imwrite("nan.tif", np.float32([[0, np.nan], [1, 0]]))
+    tifffile.imwrite("map.tif", smooth(), extratags=[(34735, "H", 4, (1, 1, 0, 0)), (33550, "d", 1, (1.0,))])
+    (tmp_path / "gone.png").symlink_to("nowhere.png")
+    (tmp_path / "unreachable.png").symlink_to("x" * 300)
+    result = upscale(".", "y" * 300)
+    assert result.status == 1 and result.out.startswith("a_x4.png") and result.err.endswith(", 5 failed\n")
+    assert all(f"{name}: " in result.err for name in ("nan.tif", "map.tif", "gone.png", "unreachable.png"))
+
+
+def test_files_left_unwritten_when_standard_output_fails_are_no_success(upscale, photo, tmp_path, monkeypatch):
+    def tell(self, line):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("himamba_cli.commands.upscale.Session.tell", tell)
+    save(tmp_path / "b.png")
+    result = upscale(".")
+    assert (result.status, result.err) == (1, "error: No space left on device\n")
