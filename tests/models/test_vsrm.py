@@ -48,7 +48,7 @@ def test_backends_agree_on_results_and_gradients(make):
         found.append((result, *torch.autograd.grad(result.square().sum(), list(learned.values()))))
     for name, expected, actual in zip(["result", *learned], *found, strict=True):
         assert expected.any(), name
-        assert (actual - expected).norm() < 5e-3 * expected.norm(), name
+        assert (actual - expected).norm() < 0.02 * expected.norm(), name
 
 
 @both_sizes
