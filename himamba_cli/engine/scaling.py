@@ -11,6 +11,7 @@ from torch import Tensor
 
 from himamba_cli.engine.precision import without_autocast
 from himamba_cli.engine.rows import Size, joined, readable
+from himamba_cli.kernels.cubic import cubic
 
 STRETCH = 1.25  # interpolation may add this much, where the alternative is another pass at five times the cost
 BLOCK = 64
@@ -32,12 +33,6 @@ class Block(NamedTuple):
     start: int
     end: int
     weights: Tensor
-
-
-def cubic(distance: Tensor) -> Tensor:
-    """Keys' kernel with a = -0.5. Its one negative lobe is all the ringing there is, and clamping removes that."""
-    x = distance.abs()
-    return torch.where(x <= 1, (1.5 * x - 2.5) * x * x + 1, ((-0.5 * x + 2.5) * x - 4) * x + 2) * (x < 2)
 
 
 @lru_cache(maxsize=16)

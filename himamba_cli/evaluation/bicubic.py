@@ -8,6 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from himamba_cli.kernels.cubic import cubic
+
 
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     """To any (height, width), antialiased where it shrinks, and neither rounded nor clamped."""
@@ -42,8 +44,7 @@ def _resample_rows(images: Tensor, length: int) -> Tensor:
     support = 2 * max(rows, length)
     first = (centres - 2 * support) // (2 * length) + 1
     taps = first + torch.arange(math.ceil(2 * support / length), device=device)[:, None]
-    x = (taps * 2 * length - centres).abs().to(images.dtype) / support
-    weights = torch.where(x <= 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2)
+    weights = cubic((taps * 2 * length - centres).to(images.dtype) / support)
     images = images.contiguous()
     total = images.new_zeros(*images.shape[:-2], length, images.shape[-1])
     mirrored = torch.minimum(taps % (2 * rows), (-1 - taps) % (2 * rows))
