@@ -15,7 +15,7 @@ def obstacle(name: str, device: torch.device) -> str | None:
     if name not in BACKENDS:
         return f"does not exist; choose from auto, {', '.join(BACKENDS)}"
     if name == "triton" and not find_spec("triton"):
-        return "is not installed; install the triton package, or use --backend auto"
+        return "is not installed; install the triton package (triton-windows on Windows), or use --backend auto"
     if name == "mamba-ssm" and not find_spec("mamba_ssm"):
         return "is not installed; install himamba with its mamba-ssm extra, or use --backend auto"
     if name == "cpu" and device.type != "cpu":

@@ -39,7 +39,8 @@ def chunked_scan(u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor) -> T
     steps = math.isqrt(length - 1) + 1
 
     def by_step(x: Tensor) -> tuple[Tensor, ...]:
-        return F.pad(x, (0, 0, 0, -length % steps)).unflatten(1, (-1, steps)).unbind(2)
+        padding = x.new_zeros(len(x), -length % steps, x.shape[2])  # F.pad has corrupted long tensors on Apple GPUs
+        return torch.cat([x, padding], 1).unflatten(1, (-1, steps)).unbind(2)
 
     deltas, drives, Bs, Cs = by_step(delta), by_step(delta * u), by_step(B), by_step(C)
 

@@ -110,6 +110,11 @@ def test_scan(shape, direction):
     assert_agrees(lambda ops: ops.scan(u, (delta - 3).exp(), -A.exp(), B, C, direction), leaves, True)
 
 
+def test_a_mixer_with_far_more_states_than_channels():
+    layer, x = Mixer(8, 512), leaf(1, 3, 48, 8)
+    assert_agrees(lambda ops: ops.mixer(x, layer, DIRECTIONS[0]), [x, layer.x_proj.weight], False)
+
+
 def test_features_of_the_wrong_width_never_reach_a_kernel():
     with pytest.raises(ValueError, match="expected"):
         CpuBackend().gated_ffn(torch.zeros(1, 2, 2, 8), GatedFFN(16, 16))

@@ -32,7 +32,7 @@ def _front(layer: Mixer | GatedFFN, direction: Direction, skip: Tensor | None) -
 
 def _features(x: Tensor, channels: int) -> Tensor:
     """Kernels check no bounds, so a wrong shape must not reach them."""
-    if x.ndim != 4 or x.shape[3] != channels:
+    if x.ndim != 4 or x.shape[3] != channels or 0 in x.shape[1:]:
         raise ValueError(f"expected (batch, height, width, {channels}), got {tuple(x.shape)}")
     return dense(x)
 

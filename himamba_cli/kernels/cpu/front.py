@@ -56,10 +56,10 @@ def front_weights(memory: Memory, weights: tuple[Tensor, ...], half: bool) -> Fr
     )
 
 
-def front_scratch(memory: Memory, front: Front, length: int, run: int) -> FrontScratch:
-    """For lines of `length`, taken `run` pixels at a time."""
+def front_scratch(memory: Memory, front: Front, length: int, run: int, later: int = 0) -> FrontScratch:
+    """For lines of `length`, taken `run` pixels at a time. `later` is the width of any wider product that follows."""
     channels, wide = front.norm.width, front.into.width
-    widest = channels + wide + 64
+    widest = channels + wide + later + 64
     return FrontScratch(
         memory.ring(length, channels),
         memory.ring(length, wide),

@@ -306,7 +306,7 @@ class FusedMixer:
             scratch = _scratch(memory, w, SEGMENT, (0, 0, 1, 1, 0, 2, 1, 1, 1), count)
             return (
                 *common,
-                front_scratch(memory, v, x.length, SEGMENT),
+                front_scratch(memory, v, x.length, SEGMENT, w.select.width),
                 scratch,
                 summaries,
                 self._entering,
@@ -327,7 +327,10 @@ class FusedMixer:
         for band in bands(len(features), features.shape[:3].numel()):
             s = _scratch(memory, w, length, tuple(range(9)), (length + 1) * count)
             g = _scratch(memory, w, length, (0, 0, 1, 1, 2, 2, 1, 1, 0), count + 2)
-            f, b = front_scratch(memory, v, length, length), front_backward_scratch(memory, weights, length, self.half)
+            f, b = (
+                front_scratch(memory, v, length, length, w.select.width),
+                front_backward_scratch(memory, weights, length, self.half),
+            )
             d = memory.gradients(weights)
             calls.append((grids, self._entering, v, w, back, f, s, b, g, Front(*d[:FRONT]), Core(*d[FRONT:]), *band))
             gradients.append(d)

@@ -7,6 +7,7 @@ They lower to generic LLVM, which suits any processor; AVX-512 gets a shorter `e
 import hashlib
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,10 @@ def kernel(function: Callable[..., None]) -> Any:
     """Compiled for Python's threads to call, and cached on disk."""
     # Numba notices changes to a kernel's own file only, not to the files of what it calls.
     function.__qualname__ += "_" + _SOURCES.hexdigest()[:8]
-    return njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    compiled = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with suppress(RuntimeError):  # no folder is writable, as in a read-only container
+        compiled.enable_caching()
+    return compiled
 
 
 def step(function: Callable[..., Any]) -> Any:
