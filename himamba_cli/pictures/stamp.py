@@ -11,7 +11,7 @@ from typing import NamedTuple
 from himamba_cli.pictures.picture import Source
 
 PATTERN = re.compile(rb"himamba/1 input=([0-9a-f]{24}) settings=([0-9a-f]{16})")
-# Every format has it near one end; JPEG and TIFF have it after EXIF, which is at most 64 KB.
+# Every format has it near one end; JPEG has it after EXIF, which is at most 64 KB.
 HEAD_BYTES, TAIL_BYTES = 2**17, 256
 
 

@@ -292,3 +292,18 @@ def test_files_left_unwritten_when_standard_output_fails_are_no_success(upscale,
     save(tmp_path / "b.png")
     result = upscale(".")
     assert (result.status, result.err) == (1, "error: No space left on device\n")
+
+
+def test_a_tiff_with_a_long_maker_note_is_known_as_done(upscale, tmp_path):
+    tags = Image.Exif()
+    tags[34665] = {37500: b"note" * 50_000}
+    save(tmp_path / "a.png", exif=tags)
+    upscale(".", "--format", "tif")
+    assert upscale(".", "--format", "tif").err == "1 done already, 1 skipped as earlier outputs\n"
+
+
+def test_a_missing_extra_is_reported_before_the_model_works(upscale, photo, files, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyjpegxl", None)
+    monkeypatch.setattr("himamba_cli.engine.Engine.strips", lambda *_, **__: pytest.fail("the model ran"))
+    result = upscale("a.png", "--format", "jxl")
+    assert (result.status, files()) == (1, ["a.png"]) and "himamba[jxl]" in result.err

@@ -345,3 +345,10 @@ def test_text_that_unpacks_without_end_is_refused(monkeypatch, lengths):
     monkeypatch.setattr(png, "MOST_TEXT", 1000)
     with pytest.raises(HimambaError, match="of text"):
         open_picture(png_bytes(smooth(), *((b"zTXt", b"a\0\0" + zlib.compress(bytes(n))) for n in lengths)))
+
+
+def test_a_rarer_tiff_past_pillows_limit_is_refused_in_one_line(tmp_path, monkeypatch):
+    path = save(tmp_path / "a.tif", compression="lzma")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    with pytest.raises(HimambaError, match="too large"):
+        read_pixels(path)

@@ -89,12 +89,13 @@ def keeps_its_colours(bits: Bits) -> bool:
 
 def write(file: BinaryIO, output: Output) -> None:
     (page,), metadata = output.pages, output.pages[0].metadata
+    libjxl = library()  # before the model's work
     array = output.rows.take(page.size[0]).copy()
-    coded = library().encode_from_numpy(
+    coded = libjxl.encode_from_numpy(
         array,
         lossless=output.quality is None,
         quality=min(0.1 + (100 - (output.quality or 100)) * 0.09, 15),  # libjxl's distance for a quality
-        speed=library().EncoderSpeed.Falcon,
+        speed=libjxl.EncoderSpeed.Falcon,
         icc=metadata.colour.profile(grey=array.shape[2] < 3) or None,
     )
     file.write(CONTAINER + box(b"jxlc", coded) if coded.startswith(BARE) else coded)

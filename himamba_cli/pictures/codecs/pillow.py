@@ -1,5 +1,6 @@
 """Pixels from Pillow, for the formats that the libvips wheel lacks."""
 
+import warnings
 from io import BytesIO
 from typing import IO, cast
 
@@ -7,6 +8,9 @@ import numpy as np
 from PIL import Image
 
 from himamba_cli.pictures.picture import Data
+
+# Pillow remarks on each broken tag, in EXIF too. Tags are read by metadata/, which passes over such tags.
+warnings.filterwarnings("ignore", module=r"PIL\.TiffImagePlugin")
 
 
 def as_file(data: Data) -> IO[bytes]:

@@ -6,6 +6,7 @@ from typing import BinaryIO
 import numpy as np
 import pyvips
 from isal import isal_zlib as zlib
+from PIL.Image import DecompressionBombError
 from PIL.TiffImagePlugin import TiffImageFile
 
 from himamba_cli.pictures import pixels
@@ -42,7 +43,10 @@ def read(source: Source, data: Data) -> Picture:
         if needs_pillow(directories[numbers[index]]):
             file = TiffImageFile(as_file(data))
             file.seek(numbers[index])
-            return pixels.from_array(pixels_of(file))
+            try:
+                return pixels.from_array(pixels_of(file))
+            except DecompressionBombError as error:
+                raise Unsupported("it is too large for this kind of TIFF; save it as RGB with LZW or ZIP") from error
         image = pixels.decode("tiff", source, page=numbers[index], unlimited=True)
         extra = directories[numbers[index]].tags.get(EXTRA_SAMPLES, Tag(SHORT, ())).values
         colours = image.bands - len(extra)
@@ -88,7 +92,7 @@ def write(file: BinaryIO, output: Output) -> None:
         first.order, sum(page.pixels * channels * page.depth // 8 for page in output.pages) > LONGEST_CLASSIC
     )
     start, note_offset = first.start(layout.header(0))
-    file.write(start + output.stamp)
+    file.write(start)
     link = layout.pointer.size
 
     def deflate(band: np.ndarray) -> bytes:
@@ -112,6 +116,7 @@ def write(file: BinaryIO, output: Output) -> None:
         file.write(layout.pointer.pack(here))
         file.seek(0, os.SEEK_END)
         link, note_offset = here + layout.table_size(directory), 0
+    file.write(output.stamp)
 
 
 def directory_for(page: Page, channels: int, strip_height: int) -> Directory:

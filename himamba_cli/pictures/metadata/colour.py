@@ -8,7 +8,7 @@ import numpy as np
 SRGB = (1, 13)
 HDR_TRANSFERS = (16, 18)  # PQ and HLG
 # x and y of white, red, green and blue
-PRIMARIES = {
+PRIMARIES: dict[int, tuple[float, ...]] = {
     1: (0.3127, 0.3290, 0.640, 0.330, 0.300, 0.600, 0.150, 0.060),
     5: (0.3127, 0.3290, 0.640, 0.330, 0.290, 0.600, 0.150, 0.060),
     6: (0.3127, 0.3290, 0.630, 0.340, 0.310, 0.595, 0.155, 0.070),
