@@ -39,7 +39,7 @@ def open_input(path: Path) -> InputContainer:
     if not path.stat().st_size:
         raise HimambaError(f"{path}: the file is empty")
     options = {"protocol_whitelist": "file", "format_whitelist": DEMUXERS, "fflags": "-genpts"}
-    options |= {"scan_all_pmts": "1", "fix_teletext_pts": "0"}
+    options |= {"scan_all_pmts": "1", "fix_teletext_pts": "0", "resync_size": str(2**31 - 1)}
     try:
         container = av.open(local(path), container_options=options, metadata_errors="surrogateescape")
         if container.format.name != "mpeg":
@@ -119,7 +119,8 @@ class Packets:
             if packet.dts is not None and packet.stream.type in ("video", "audio"):
                 time = seconds(packet, packet.dts) + shift
                 jump = time - expected.get(packet.stream_index, time)
-                if not JUMP_BACK <= jump <= JUMP_AHEAD:
+                # A stream may fall silent, or hold one picture, while the others go on.
+                if jump < JUMP_BACK or (jump > JUMP_AHEAD and time - max(expected.values()) > JUMP_AHEAD):
                     shift, time = shift - jump, time - jump
                     self.joins.append(time)
                 expected[packet.stream_index] = time + seconds(packet, packet.duration)

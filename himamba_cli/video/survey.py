@@ -67,7 +67,8 @@ def survey(
     """Of the part from `start` to `end`, in seconds, and a little more."""
     container = stream.container
     assert isinstance(container, InputContainer)
-    found, damage, packets = Survey(), Damage(container, stream), Packets(container)
+    found, packets = Survey(), Packets(container)
+    damage = Damage(path, packets, stream)
     size, main, read_to_end = path.stat().st_size, stream.index, True
     with logged(av.logging.ERROR) as errors:
         try:
@@ -87,7 +88,7 @@ def survey(
             damage.corrupt.append(damage.reached)
 
     complaints = [text.strip() for _, component, text in errors if component == container.format.name]
-    found.fault = damage.verdict(path, complaints, packets.joins, read_to_end)
+    found.fault = damage.verdict(complaints, read_to_end)
     found.checksum = crc32(found.times, found.checksum)
     times = np.frombuffer(found.times, np.int64)
     times.sort()

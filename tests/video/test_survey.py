@@ -9,6 +9,8 @@ import films
 import pytest
 from films import FAST_H264, PATTERN, TONE, make
 
+from himamba_cli.video.source import probe
+
 LONGER = "-f lavfi -i testsrc2=s=96x64:d=2,noise=alls=20:allf=t -f lavfi -i sine=d=2"
 
 
@@ -66,6 +68,43 @@ def test_a_file_with_a_hole(video, tmp_path, name, codec, noise):
     source.write_bytes(data)
     assert_refused(video, source, "damaged")
     assert len(films.frames(video(source, "--salvage").path)) > 25
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "length"),
+    [
+        ("a.wmv", "-c:v wmv2", 4096),
+        ("a.vob", "-c:v mpeg2video", 30_000),
+        ("a.flv", FAST_H264, 9024),
+        ("a.m2ts", FAST_H264, 9024),
+        ("a.ts", FAST_H264, 70_000),
+        ("a.mp4", f"{FAST_H264} -g 5 -movflags frag_keyframe+empty_moov", 30_000),
+        ("a.mxf", "-ar 48000", 9024),
+        ("a.avi", "", None),
+        ("a.mov", "-c:v mpeg2video -movflags faststart", None),
+    ],
+)
+def test_a_download_with_a_blank_piece_or_end(video, tmp_path, name, options, length):
+    source = make(tmp_path / name, LONGER, options)
+    data = source.read_bytes()
+    assert probe(source).survey.fault is None
+    for at, blank in [(len(data) // 4, len(data)), *[(len(data) // 2, length)] * bool(length)]:
+        source.write_bytes((data[:at] + bytes(blank) + data[at + blank :])[: len(data)])
+        assert_refused(video, source, "--salvage")
+    assert len(films.frames(video(source, "--salvage").path)) > 2
+
+
+def test_a_wrong_checksum_in_ogg(video, tmp_path):
+    source = make(tmp_path / "a.ogv", "-f lavfi -i testsrc2=s=32x32:d=20 -f lavfi -i sine=d=20 -c:v libtheora")
+    data = source.read_bytes()
+    source.write_bytes(data[: len(data) // 2] + bytes(100) + data[len(data) // 2 + 100 :])
+    assert_refused(video, source, "damaged")
+
+
+def test_padding_after_the_end_of_a_video_cd_is_no_damage(tmp_path):
+    source = make(tmp_path / "a.mpg", PATTERN, TONE, "-f vcd")
+    source.write_bytes(source.read_bytes() + b"\0\0\1\xb9" + bytes(10_000))
+    assert probe(source).survey.fault is None
 
 
 def test_files_that_are_not_films(video, tmp_path):
