@@ -167,6 +167,16 @@ def _readable(packets: Packets, salvage: bool) -> Iterator[av.Packet]:
             raise
 
 
+def _display_matrix(plan: Plan) -> list[int] | None:
+    """A phone's moves the turned picture back into view by its own size, which has changed."""
+    source, matrix = plan.source, plan.source.display_matrix
+    if matrix:
+        before = source.size[::-1] if source.is_sideways else source.size
+        for index, old, new in zip((7, 6), before, plan.shown_size, strict=True):
+            matrix[index] = max(min(matrix[index] * new // old, 2**31 - 1), -(2**31))
+    return matrix
+
+
 def _add_video(output: OutputContainer, plan: Plan) -> Stream:
     source, encoding = plan.source, plan.encoding
     if stream := add_heir(output, source, encoding.codec):
@@ -176,7 +186,7 @@ def _add_video(output: OutputContainer, plan: Plan) -> Stream:
         stream = cast(av.VideoStream, output.add_stream(encoding.encoder, encoding.rate))
         encoding.configure(stream.codec_context)
     stream.time_base = source.tick
-    stream.set_display_matrix(source.display_matrix)
+    stream.set_display_matrix(_display_matrix(plan))
     if encoding.codec == "prores":
         stream.codec_context.codec_tag = encoding.open().codec_tag
     elif encoding.codec == "hevc" and output.format.name in ("mp4", "mov"):

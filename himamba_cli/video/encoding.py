@@ -19,6 +19,7 @@ from himamba_cli.video.source import FULL_RANGE, LARGEST_SIDE, Size, Source
 os.environ.setdefault("SVT_LOG", "0")  # SVT-AV1 prints its settings for every segment, past FFmpeg's log
 
 LARGEST_FOR_H264 = 4096, 4096 * 2304  # side and area of level 5.2, where hardware decoders stop
+SMALLEST_FOR_AV1 = 8  # SVT-AV1 opens for less, and then crashes
 ANY: tuple[Sampling, ...] = ("420", "422", "444", "rgb")
 
 
@@ -35,12 +36,14 @@ class Codec:
     alpha: bool = False
 
 
-# Without the last, x264's AVX-512 code gives other bytes at each run, and a resumed film is not the unbroken one.
-X264 = ("x264-params", "stitchable=1", "cpu-independent=1")
+# One step of chroma is two levels of blue, so at the encoders' own balance flat colours move by more than that.
+# Without cpu-independent, x264's AVX-512 code gives other bytes at each run, and so after each resume.
+X264 = ("x264-params", "chroma-qp-offset=-4", "stitchable=1", "cpu-independent=1")
+X265 = ("x265-params", "cbqpoffs=-4", "crqpoffs=-4", "log-level=none", "info=0")
 NVENC = Codec("", {"preset": "p6", "rc": "vbr"}, 19, samplings=("420",))
 CODECS = {
     "h264": Codec("libx264", {"preset": "medium"}, 17, 51, {"qp": "0"}, X264),
-    "hevc": Codec("libx265", {"preset": "fast"}, 18, 51, {}, ("x265-params", "log-level=none", "info=0"), (8, 10, 12)),
+    "hevc": Codec("libx265", {"preset": "fast"}, 18, 51, {}, X265, (8, 10, 12)),
     "av1": Codec("libsvtav1", {"preset": "8"}, 22, 63, None, ("svtav1-params",), samplings=("420",)),
     "vp9": Codec("libvpx-vp9", {"cpu-used": "3", "row-mt": "1"}, 20, 63, {"lossless": "1"}, depths=(8,), alpha=True),
     "prores": Codec("prores_ks", {"vendor": "apl0"}, depths=(10,), samplings=("422", "444"), alpha=True),
@@ -117,6 +120,8 @@ def choose_encoding(source: Source, request: Request, name: str, muxer: str, not
         raise HimambaError(
             f"{source.path}: {size[1]}x{size[0]} would be past the limit of {LARGEST_SIDE} pixels a side"
         )
+    if name == "av1" and min(size) < SMALLEST_FOR_AV1:
+        raise HimambaError(f"{source.path}: av1 needs at least {SMALLEST_FOR_AV1} pixels a side")
     encoder = "libx264rgb" if (name, coding.layout.sampling) == ("h264", "rgb") else codec.encoder
     return Encoding(
         codec=family,

@@ -22,6 +22,7 @@ from himamba_cli.video.request import Request
 from himamba_cli.video.source import Size, Source
 from himamba_cli.video.streams import COPY, codec_name, is_cover
 
+FOR_PRORES = (".mov", ".mkv")
 FOR_ANY_FILM, FOR_SUBTITLES = (".mp4", ".mkv", ".mov", ".m2ts"), (".mkv", ".mp4", ".mov", ".m2ts")
 # The muxer takes anything else too, as private data that nothing plays.
 IN_TRANSPORT_STREAMS = re.compile(
@@ -29,6 +30,9 @@ IN_TRANSPORT_STREAMS = re.compile(
     "|klv|timed_id3|smpte_2038"
 )
 IPT_C2 = 15
+FONT = re.compile(r"^\S*(font|opentype|truetype)|\.(tt[fc]|ot[fc]|woff2?)$", re.IGNORECASE)
+POSITION = re.compile(rb"GPS ?[(:]|latitude ?:|\$G[PN](RMC|GGA)", re.IGNORECASE)  # as drones and dashcams write it
+BAD_PARAMETER = re.compile("Error parsing option|Unknown option|Invalid value for")
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,7 @@ def make_plan(source: Source, request: Request, output: Path | None) -> Plan:
     with open_input(source.path) as container:
         candidates = [output] if output.suffix.lower() in MUXERS else []
         others = FOR_SUBTITLES if container.streams.subtitles else FOR_ANY_FILM
+        others = FOR_PRORES if request.codec == "prores" else others
         candidates += [output.with_suffix(suffix) for suffix in others if suffix != output.suffix.lower()]
         refusal = ""
         for decode_sound, candidate in product((False, True), candidates):
@@ -131,16 +136,21 @@ def _plan_for(source: Source, request: Request, container: InputContainer, outpu
         if stream.index == source.stream or _is_incidental(stream, source, request):
             continue
         what = f"stream {stream.index} ({_kind(stream)})"
+        if request.strip and _may_tell_a_place(stream, source):
+            notes.append(f"{what} is left out, for --strip")
+            continue
         possible = streams.ways_to_carry(stream, muxer, decode_sound)
         way = next((way for way in possible if _holds(source, suffix, stream, way)), None)
-        # Refusing helps only if some container would take the stream, and none takes one that has no decoder.
-        if way is None and (stream.codec_context or stream.type == "attachment"):
+        # Refusing helps only if some container would take the stream, and few with no decoder have one.
+        if way is None and (
+            stream.codec_context or stream.type == "attachment" or codec_name(stream) == "dvb_teletext"
+        ):
             raise Unfit(what)
         if way is None:
             notes.append(f"{what} cannot be copied into {suffix} and is left out")
         else:
             ways[stream.index] = way
-            if way not in (COPY, streams.ATTACH):
+            if way not in (COPY, streams.ATTACH, codec_name(stream)):
                 notes.append(f"{what} becomes {way}, which {suffix} holds")
     if late := source.survey.late_streams:
         notes.append(f"{late} stream(s) that the file does not announce at its start are left out")
@@ -163,6 +173,14 @@ def _is_incidental(stream: Stream, source: Source, request: Request) -> bool:
     if stream.disposition & Disposition.timed_thumbnails:
         return True
     return not packets and isinstance(stream, av.AudioStream) and not (stream.codec_context and stream.rate)
+
+
+def _may_tell_a_place(stream: Stream, source: Source) -> bool:
+    """A cover has a photograph's EXIF, an attachment may be anything, and drones log their flight as subtitles."""
+    if isinstance(stream, AttachmentStream):
+        return not FONT.search(f"{stream.mimetype} {stream.name}")
+    packets = source.survey.first_packets.get(stream.index, [])
+    return is_cover(stream) or (stream.type == "subtitle" and any(POSITION.search(bytes(cue)) for cue in packets))
 
 
 def _kind(stream: Stream) -> str:
@@ -232,12 +250,16 @@ def _lost_tags(suffix: str, tags: dict[str, str], free_tags: bool) -> list[str]:
 
 def _with_open_encoder(plan: Plan) -> Plan:
     encoding, source = plan.encoding, plan.source
-    with logged(av.logging.ERROR) as complaints:
+    with logged(av.logging.WARNING) as complaints:
         try:
             encoder = encoding.open()
         except av.FFmpegError as error:
-            encoder, cause = None, complaints[0][2].strip() if complaints else error.strerror
+            errors = (text.strip() for level, _, text in complaints if level <= av.logging.ERROR)
+            encoder, cause = None, next(errors, error.strerror)
     if encoder is not None:
+        for _, _, text in complaints if plan.request.encoder_options else ():
+            if BAD_PARAMETER.search(text):
+                raise UsageError(f"--encoder-option: {encoding.encoder} says: {text.strip()}")
         if encoder.options:
             raise UsageError(f"--encoder-option {', '.join(encoder.options)}: {encoding.encoder} has no such option")
         return replace(plan, header=encoder.extradata or b"")

@@ -27,14 +27,13 @@ class Request:
     def __post_init__(self) -> None:
         if self.scale is not None and (self.width or self.height):
             raise UsageError("give either --scale, or --width and --height")
-        if self.scale is not None and not 0 < self.scale < float("inf"):
-            raise UsageError(f"--scale {self.scale:g}: it must be above 0")
+        for name in ("scale", "width", "height", "duration"):
+            if (value := getattr(self, name)) is not None and not 0 < value < 1e12:
+                raise UsageError(f"--{name} {value}: it must be a number above 0")
         if self.codec not in (None, *CODECS):
             raise UsageError(f"--codec {self.codec}: choose one of {', '.join(CODECS)}")
         if self.crf is not None and self.codec in ("prores", "ffv1"):
             raise UsageError(f"--crf has no meaning for {self.codec}")
-        if self.duration is not None and self.duration <= 0:
-            raise UsageError("--duration must be above 0")
 
     def label(self, height: int, width: int) -> str:
         """What the default name of an output of this size ends in."""

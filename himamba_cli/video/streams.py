@@ -1,14 +1,14 @@
 """Carrying sound, subtitles, pictures and attachments into another container, as they are or without loss."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 
 import av
 from av.container import InputContainer, OutputContainer
 from av.stream import Disposition, Stream
 
-from himamba_cli.video.containers import outline
+from himamba_cli.video.containers import outline, packet_time
 
 COPY, ATTACH = "copy", "attach"  # any other way to carry a stream is the name of an encoder
 
@@ -19,6 +19,9 @@ PLAIN_SUBTITLES = {
     "webvtt": ["mov_text"],
 }
 PLAIN_SOUND = ("pcm_", "adpcm_", "flac", "alac", "wavpack", "tta", "wmalossless")
+SILENCE = {"pcm_u8": b"\x80", "pcm_mulaw": b"\xff", "pcm_alaw": b"\xd5"}
+JITTER, LOSSY_JITTER = Fraction(1, 50), Fraction(1, 10)  # seconds by which unbroken sound's stated times may stray
+LONGEST_SILENCE = 3600  # seconds; a longer gap is a wrong timestamp
 
 Convert = Callable[[av.Packet | None], Iterable[av.Packet]]  # None ends the stream
 
@@ -55,8 +58,16 @@ def add_stream(
         kind = {"mjpeg": "jpeg"}.get(codec_name(stream), codec_name(stream))
         name = stream.metadata.get("filename", f"cover.{kind.replace('jpeg', 'jpg')}")
         return output.add_attachment(name, f"image/{kind}", bytes(first_packets[0])), lambda packet: []
-    if way != COPY:
-        return _add_sound(output, stream, way) if stream.type == "audio" else _add_subtitles(output, stream, way)
+    if isinstance(stream, av.AudioStream):
+        sound, convert = _add_copy(output, stream) if way == COPY else _add_sound(output, stream, way)
+        name = codec_name(stream) if way == COPY else way
+        if name.startswith("pcm_") and output.format.name in ("mp4", "mov"):
+            convert = _without_gaps(convert, stream, name)
+        return sound, convert
+    return _add_copy(output, stream) if way == COPY else _add_subtitles(output, stream, way)
+
+
+def _add_copy(output: OutputContainer, stream: Stream) -> tuple[Stream, Convert]:
     if stream.type == "subtitle" and not stream.codec_context:  # teletext
         copy = output.add_mux_stream(codec_name(stream))
     else:
@@ -69,8 +80,33 @@ def add_stream(
     return copy, lambda packet: [] if packet is None else [packet]
 
 
-def _add_sound(output: OutputContainer, stream: Stream, codec: str) -> tuple[Stream, Convert]:
-    assert isinstance(stream, av.AudioStream)
+def _without_gaps(convert: Convert, stream: av.AudioStream, codec: str) -> Convert:
+    """MP4 and MOV count PCM samples and ignore their times, so all sound after a gap would come early."""
+    sample = SILENCE.get(codec, b"\0") * (int(re.sub(r"\D", "", codec) or 8) // 8 * stream.channels)
+    jitter = JITTER if codec_name(stream).startswith(PLAIN_SOUND) else LOSSY_JITTER
+    rate, reached = stream.rate, None
+
+    def filled(old: av.Packet | None) -> Iterator[av.Packet]:
+        nonlocal reached
+        for packet in convert(old):
+            stated = round(packet_time(packet) * rate)
+            reached = stated if reached is None else reached
+            if jitter * rate < stated - reached < LONGEST_SILENCE * rate:
+                for start in range(reached, stated, rate):
+                    count = min(stated - start, rate)
+                    silence = av.Packet(count * len(sample))
+                    silence.update(sample * count)
+                    silence.time_base, silence.pts, silence.duration = Fraction(1, rate), start, count
+                    silence.is_keyframe = True
+                    yield silence
+                reached = stated
+            reached += packet.size // len(sample)
+            yield packet
+
+    return filled
+
+
+def _add_sound(output: OutputContainer, stream: av.AudioStream, codec: str) -> tuple[Stream, Convert]:
     layout = stream.layout if "channels" not in stream.layout.name else av.AudioLayout(f"{stream.channels}c")
     sound = output.add_stream(codec, stream.rate, layout=layout, time_base=Fraction(1, stream.rate))
     assert isinstance(sound, av.AudioStream)

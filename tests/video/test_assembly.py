@@ -1,4 +1,5 @@
 import re
+import struct
 from fractions import Fraction
 
 import av
@@ -117,6 +118,22 @@ def test_sound_keeps_every_sample(video, tmp_path, name, codec, suffix):
     assert sound(video(source, "-o", tmp_path / f"out{suffix}").path) == sound(source)
 
 
+@pytest.mark.parametrize(
+    ("name", "codec", "suffix"), [("a.wmv", "wmav2", ".mp4"), ("a.mkv", "flac", ".mov"), ("a.mkv", "pcm_s24le", ".mp4")]
+)
+def test_sound_after_a_gap_stays_in_step(video, tmp_path, name, codec, suffix):
+    beep = "-f lavfi -i aevalsrc=gt(t\\,2.5)*sin(3000*t):d=3 -af aselect=not(between(t\\,0.5\\,2))"
+    source = make(tmp_path / name, "-f lavfi -i testsrc2=s=32x32:r=2:d=3", beep, f"-c:a {codec}")
+
+    def beep_time(path):
+        heard = ffmpeg("-i", path, "-af silencedetect=n=0.3:d=0.1 -f null -").stderr.decode()
+        return (
+            float(re.search(r"silence_end: (\S+)", heard)[1]) - films.listing(path, "-enc_time_base:v 1/1000")[0][0][0]
+        )
+
+    assert beep_time(video(source, "-o", tmp_path / f"out{suffix}").path) == pytest.approx(beep_time(source), abs=0.003)
+
+
 def test_lossy_sound_is_never_encoded_again(video, clip, tmp_path):
     assert re.search(
         r"\.webm cannot hold stream 1 \(audio, aac\); \.mp4 can", video(clip, "-o", tmp_path / "a.webm", status=1).err
@@ -154,6 +171,34 @@ def test_strip_leaves_no_place_or_date(video, camera_film):
     output = video(camera_film, "--strip").path
     assert not re.search(b"GPS5|48.8577", output.read_bytes())
     assert "2020" not in films.info(output).replace(str(output), "") and "(fra)" in films.info(output)
+
+
+def test_strip_leaves_no_place_in_subtitles_covers_or_attachments(video, extras):
+    (extras / "flight.srt").write_text(CUES.replace("second", "F/2.8, ISO 100, GPS (2.2950, 48.8577, 19)"))
+    (extras / "fontaine.gpx").write_text("48.8577")
+    cover = (extras / "cover.jpg").read_bytes()
+    (extras / "cover.jpg").write_bytes(cover[:2] + b"\xff\xe1\0\x0fExif\0\0" + b"48.8577" + cover[2:])
+    source = make(
+        extras / "a.mkv",
+        *(PATTERN, "-i", extras / "flight.srt", "-i", extras / "cues.srt", "-map 0 -map 1 -map 2 -c:s srt"),
+        *("-attach", extras / "font.ttf", "-metadata:s:t:0 mimetype=application/x-truetype-font"),
+        *("-attach", extras / "fontaine.gpx", "-metadata:s:t:1 mimetype=text/xml"),
+        *("-attach", extras / "cover.jpg", "-metadata:s:t:2 mimetype=image/jpeg"),
+    )
+    assert source.read_bytes().count(b"48.8577") == 3
+    result = video(source, "--strip")
+    assert b"48.8577" not in result.path.read_bytes() and result.err.count("left out") == 3
+    assert cues(result.path) == CUES and "font.ttf" in films.info(result.path)
+
+
+def test_a_phones_turned_picture_stays_in_view(video, clip, tmp_path):
+    def turned(height):
+        return struct.pack(">9i", 0, 1 << 16, 0, -1 << 16, 0, 0, height << 16, 0, 1 << 30)
+
+    data = clip.read_bytes()
+    at = data.index(b"tkhd") + 44
+    (tmp_path / "a.mp4").write_bytes(data[:at] + turned(64) + data[at + 36 :])
+    assert turned(128) in video(tmp_path / "a.mp4").path.read_bytes()
 
 
 def test_a_data_track_that_cannot_be_written_is_named(video, camera_film):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from films import FAST_H264, PATTERN, ffmpeg, make
 
+from himamba_cli.engine import Engine
 from himamba_cli.video import encoding
 
 BARS = "-f lavfi -i smptebars=s=224x96:r=25:d=0.12"
@@ -177,7 +178,22 @@ def test_encoder_options_are_passed_on_or_refused(video, clip, tmp_path):
     assert re.search(rb" ref=1 .* psy_rd=0.40.* crf=30", output.read_bytes())
     assert "no such option" in video(clip, "-o", tmp_path, "-x", "prest=slow", status=2).err
     assert "libx264 cannot" in video(clip, "-o", tmp_path, "-x", "preset=slw", status=1).err
+    for codec, option in [("h264", "x264-params"), ("hevc", "x265-params"), ("av1", "svtav1-params")]:
+        assert "tpyo" in video(clip, "-o", tmp_path, "--codec", codec, "-x", f"{option}=tpyo=1", status=2).err
     assert "0 to 51" in video(clip, "-o", tmp_path, "--crf", "52", status=2).err
+
+
+def test_prores_goes_into_mov_and_av1_refuses_a_speck(video, clip, tmp_path):
+    assert video(clip, "-o", tmp_path, "--codec", "prores").path.suffix == ".mov"
+    assert "8 pixels" in video(clip, "-o", tmp_path, "--codec", "av1", "-s", "0.05", status=1).err
+
+
+@pytest.mark.parametrize(("format", "precise"), [("yuv420p10", False), ("yuv420p12", True)])
+def test_full_precision_is_asked_for_only_above_10_bits(video, tmp_path, monkeypatch, format, precise):
+    asked, real = set(), Engine.frames
+    monkeypatch.setattr(Engine, "frames", lambda *given, precise: asked.add(precise) or real(*given))
+    video(make(tmp_path / "a.mkv", PATTERN, f"-frames 1 -c:v ffv1 -pix_fmt {format}"), "--codec", "ffv1")
+    assert asked == {precise}
 
 
 def test_nvenc_gives_way_when_it_does_not_open(video, clip, tmp_path):

@@ -163,7 +163,7 @@ def test_teletext_stays_in_a_broadcast_recording(video, tmp_path):
     output = video(tmp_path / "a.ts").path
     assert "dvb_teletext" in films.info(output)
     assert output.read_bytes().count(page[:46]) == 10
-    assert "dvb_teletext) cannot be copied" in video(tmp_path / "a.ts", "-o", tmp_path / "a.mkv").err
+    assert "dvb_teletext); .m2ts can" in video(tmp_path / "a.ts", "-o", tmp_path / "a.mkv", status=1).err
 
 
 def test_closed_captions_stay_in_the_picture_stream(video, tmp_path):
@@ -192,6 +192,13 @@ def test_joined_recordings_of_different_sizes_play_on(video, tmp_path):
     assert "192x128" in films.info(output)
     shown = films.pictures(output, (8, 12))[..., 0]
     assert shown[:20].min() > 250 and shown[20:, :, 5:7].min() > 250 and shown[20:, :, :3].max() < 5
+
+
+def test_a_picture_held_while_the_sound_goes_on_is_no_join(video, tmp_path):
+    held = "-vf select=not(between(t\\,3\\,15)) -fps_mode passthrough"
+    source = make(tmp_path / "a.ts", "-f lavfi -i testsrc2=s=32x32:r=1:d=18 -f lavfi -i sine=d=18", held, FAST_H264)
+    shown = films.frames(video(source, "-o", tmp_path / "out.mkv").path)
+    assert np.allclose(np.diff([time for time, *_ in shown]), [1, 1, 14, 1], atol=0.001)
 
 
 def test_a_recording_that_begins_between_keyframes(video, tmp_path):
