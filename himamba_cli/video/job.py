@@ -49,7 +49,7 @@ class Job:
             yield
         finally:
             spent = self.is_delivered or not any(self.folder.glob("*.segment"))
-            self._remove(".himamba-*.part", "film", *(["*.segment", "job.json"] if spent else []))
+            self._remove(*(["*.segment", "job.json"] if spent else ["delivered"]), ".himamba-*.part", "film")
             lock.release()
             if spent:
                 self._remove("lock", "delivered")
@@ -99,7 +99,12 @@ class Job:
 
     def deliver(self) -> None:
         self._delivered.touch()
-        self.film.replace(self.output)
+        try:
+            self.film.replace(self.output)
+        except OSError as error:
+            raise HimambaError(
+                f"{self.output}: cannot be replaced ({error.strerror}); move it away, and the same command goes on"
+            ) from error
 
     def _remove(self, *patterns: str) -> None:
         for pattern in patterns:

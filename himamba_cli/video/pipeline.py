@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
 from math import ceil
@@ -49,6 +49,9 @@ class Cut:
 
     start: int
     end: int
+    pace: float  # seconds a frame in the segment before, since a temporal model takes frames long before it works
+    began: float = field(default_factory=monotonic)
+    frames: int = 0
     seconds: float = 0
 
 
@@ -127,43 +130,42 @@ class Reader:
 
 def _with_context(reader: Reader, cut: Cut) -> Iterator[Frame]:
     """A segment's frames, and the neighbours on both sides that a temporal model wants."""
-    inside = after = 0
-    began = monotonic()
+    after = 0
     for frame in reader.around(cut.start):
         if cut.start <= frame.start < cut.end:
-            if not inside:
-                began = monotonic()
-            elif inside % SHORTEST_SEGMENT == 0:
-                cut.seconds = monotonic() - began
-                if cut.seconds * (1 + SHORTEST_SEGMENT / inside) > SEGMENT_SECONDS:
+            if not cut.frames:
+                cut.began = monotonic()
+            elif cut.frames % SHORTEST_SEGMENT == 0:
+                pace = max((monotonic() - cut.began) / cut.frames, cut.pace)
+                if pace * (cut.frames + SHORTEST_SEGMENT) > SEGMENT_SECONDS:
                     cut.end = frame.start
-            inside += 1
+            cut.frames += frame.start < cut.end
         after += frame.start >= cut.end
         if after <= reader.context:
             yield frame
         if after >= max(reader.context, 1):
             break
-    cut.seconds = monotonic() - began
 
 
 def _upscaled(plan: Plan, engine: Engine, reader: Reader, spans: deque[Span]) -> Iterator[Upscaled | Cut]:
     """Each segment's frames, followed by its cut."""
-    last, planes = None, []
+    last, planes, pace = None, [], 0.0
     while True:
         try:
             start, end = spans.popleft()
         except IndexError:
             return
         while start < end:
-            cut = Cut(start, end)
+            cut = Cut(start, end, pace)
             for size, run in groupby(_with_context(reader, cut), plan.source.size_of):
                 for frame, image in _enlarged(plan, engine, run, size):
                     if cut.start <= frame.start < cut.end:
                         if image is not last:  # the engine repeats its answer to a repeated frame
                             last, planes = image, pixels.to_planes(image, plan.encoding.coding)
                         yield Upscaled(frame, planes)
+            cut.seconds = monotonic() - cut.began
             yield cut
-            start = cut.end
+            start, pace = cut.end, cut.seconds / max(cut.frames, 1)
 
 
 def _enlarged(plan: Plan, engine: Engine, frames: Iterator[Frame], size: Size) -> Iterator[tuple[Frame, Tensor]]:
@@ -172,9 +174,13 @@ def _enlarged(plan: Plan, engine: Engine, frames: Iterator[Frame], size: Size) -
     waiting: deque[tuple[Frame, Tensor | None]] = deque()
 
     def images() -> Iterator[Tensor]:
+        before = None
         for frame in frames:
             image = reading.image_of(frame, source, engine.device)
-            waiting.append((frame, take_excess(image)))
+            excess = take_excess(image)
+            # A temporal model reads all of a still scene before it answers.
+            before = before if before is not None and excess is not None and excess.equal(before) else excess
+            waiting.append((frame, before))
             yield image
 
     wider = source.aspect_of(size) / source.aspect_of(source.size)

@@ -58,6 +58,10 @@ def upscale_video(
             raise HimambaError(f"{plan.output}: {NO_ROOM[error.errno]}, and the same command goes on") from error
         if _stamp(path) != stamp:
             raise HimambaError(f"{path}: it changed while it was read; run the command again")
+        if plan.output.exists() and not request.overwrite:
+            raise HimambaError(
+                f"{plan.output}: appeared meanwhile; move it away or add --overwrite, and the same command goes on"
+            )
         job.deliver()
     return plan.output
 

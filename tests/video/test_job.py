@@ -4,15 +4,19 @@ import errno
 import json
 import shutil
 from itertools import count
+from pathlib import Path
 
 import films
 import pytest
 import torch
 from films import FAST_H264, make
-from stand_ins import trivial_network
+from stand_ins import interpolating, trivial_network
 
 from himamba_cli.engine import Engine
 from himamba_cli.errors import HimambaError
+from himamba_cli.models.himamba import HiMambaConfig
+from himamba_cli.models.vsrm_small import SmallVSRM, SmallVSRMConfig
+from himamba_cli.models.weights import save_weights
 from himamba_cli.video import job, pipeline, segments, upscaling
 from himamba_cli.video.request import Request, Watcher
 from himamba_cli.video.upscaling import upscale_video
@@ -94,6 +98,42 @@ def test_segments_do_not_show_however_they_are_cut_or_shared(source, tmp_path, m
     assert films.frames(shared_out) == films.frames(whole) == films.frames(slow)
 
 
+def test_a_temporal_model_through_a_cut_repeated_frames_and_a_resume(video, tmp_path):
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        network = SmallVSRM(SmallVSRMConfig(HiMambaConfig(channels=3, depths=()), 16, 4, 1, (1,), scales=(2,)))
+        interpolating(network.backbone)
+        network.outputs["x2"].guess.weight.normal_(std=0.1)
+    save_weights(network, weights := tmp_path / "temporal.safetensors")
+    scenes = "-vf scale=32:24,loop=2:1:5,negate=enable=gte(n\\,15),setpts=N/25/TB -frames 20 -c:v ffv1"
+    source = make(tmp_path / "a.mkv", "-f lavfi -i testsrc2=s=96x64", scenes)
+    engine, lossless = Engine(weights, backend="reference"), Request(codec="ffv1")
+    with pytest.raises(KeyboardInterrupt):
+        upscale_video(engine, source, request=lossless, watcher=Stop(14))
+    result = video(source, "-m", weights, "--codec", "ffv1")
+    assert "going on after frame 12" in result.err
+    films.assert_same_times(source, result.path)
+
+    def checksums(path):
+        return [checksum for *_, checksum in films.frames(path)]
+
+    resumed = checksums(result.path)
+    assert len(set(resumed)) == len(set(checksums(source))) == 18
+    assert resumed != checksums(video(source, "-o", tmp_path / "alone.mkv", "--codec", "ffv1").path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipeline, "LONGEST_SEGMENT", 1000)
+        unbroken = upscale_video(engine, source, tmp_path / "unbroken.mkv", lossless)
+    assert abs(films.pictures(unbroken, (48, 64)) - films.pictures(result.path, (48, 64)).astype(int)).max() <= 1
+
+
+def test_a_slow_model_that_reads_ahead_gets_short_segments(source, monkeypatch):
+    engine = Smearing()
+    monkeypatch.setattr(pipeline, "monotonic", lambda: 10 * engine.given)
+    stopped(source, 30, engine)
+    made = job.Job(source.with_name("a_x2.mp4")).segments()
+    assert [segment.frames for segment in made] == [12, 4, 4, 4, 4]
+
+
 @pytest.mark.parametrize("codec", ["h264", "hevc", "av1", "vp9"])
 def test_two_devices_and_each_codec_across_segments(video, source, codec):
     output = video(source, "--device", "cpu,cpu", "--codec", codec, "--duration", "1.04").path
@@ -151,6 +191,28 @@ def test_nothing_is_overwritten_unasked(video, source):
     video(source, "--overwrite")
     assert "replace the input" in video(source, "-o", source, "--overwrite", status=1).err
     assert names(source.parent) == ["a.mp4", "a_x2.mp4"]
+
+
+def test_a_file_that_appears_meanwhile_is_not_overwritten(video, source):
+    output = source.with_name("a_x2.mp4")
+
+    class Intruding(Watcher):
+        def assembling(self):
+            output.write_text("mine")
+
+    with pytest.raises(HimambaError, match="appeared meanwhile"):
+        upscale_video(Smearing(), source, watcher=Intruding())
+    assert output.read_text() == "mine" and len(job.Job(output).segments()) == 5
+
+
+def test_an_output_that_cannot_be_replaced_is_not_taken_for_the_new_one(video, source, monkeypatch):
+    output, real = source.with_name("a_x2.mp4"), Path.replace
+    output.write_text("open in a player")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", lambda old, new: real(old, output / "busy" if new == output else new))
+        assert "cannot be replaced" in video(source, "--overwrite", status=1).err
+    assert "exists already" in video(source, status=1).err
+    assert "going on after frame 50" in video(source, "--overwrite").err
 
 
 def test_two_runs_do_not_share_a_job(source):
