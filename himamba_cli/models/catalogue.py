@@ -31,6 +31,7 @@ class Entry:
 CATALOGUE = (
     Entry("S-photo", "himamba-s-photo.safetensors", "Pictures with blur, noise or JPEG"),
     Entry("S", "himamba-s.safetensors", "Clean pictures, and the papers' benchmarks"),
+    Entry("VSRM-S", "vsrm-s.safetensors", "Clean video: adds detail from neighbouring frames"),
 )
 UNTRAINED = ("T", "L", "VSRM")  # the papers' other sizes, which can be trained and timed
 

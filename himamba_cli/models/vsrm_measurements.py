@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from himamba_cli.kernels.cubic import cubic
 from himamba_cli.models import flow as optical
 
 FINE = 4  # times the input's grid: fine enough to read the blurred picture bilinearly
@@ -29,11 +30,6 @@ def tap_distances(outputs: int, inputs: int) -> Tensor:
     return phases(outputs)[:, None, None] - phases(inputs)[:, None] - torch.arange(-2, 3)
 
 
-def _cubic(x: Tensor) -> Tensor:
-    x = x.abs()
-    return torch.where(x <= 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2)
-
-
 class CameraBlur(nn.Module):
     """From a picture `scale` times finer than the input to what a bicubic reduction would read at each fine place."""
 
@@ -42,8 +38,8 @@ class CameraBlur(nn.Module):
     def __init__(self, scale: int):
         super().__init__()
         x = tap_distances(FINE, scale)
-        curvature = _cubic(x - 1 / FINE) - 2 * _cubic(x) + _cubic(x + 1 / FINE)
-        taps = _cubic(x) - curvature / 12  # gives back what reading it bilinearly takes on average
+        curvature = cubic(x - 1 / FINE) - 2 * cubic(x) + cubic(x + 1 / FINE)
+        taps = cubic(x) - curvature / 12  # gives back what reading it bilinearly takes on average
         self.register_buffer("weight", resampling(taps), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:

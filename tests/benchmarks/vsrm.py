@@ -35,9 +35,10 @@ def swaying(frames, height, width):
         yield picture[:, place : place + height, 100 + 3 * place :][..., :width].clone()
 
 
-def overfit(steps=40):
+def overfit(steps=30):
     torch.manual_seed(0)
-    network, truth = VSRM(), torch.stack(list(swaying(3, 160, 160)))[..., 112:, 112:][..., :32, :32]
+    picture = read_picture(bundled("samples") / "astronaut.png") / 255
+    network, truth = VSRM(), torch.stack([picture[:, 86 + i :, 186 + 3 * i :][:, :32, :32] for i in range(3)])
     low, ops = reduce(truth, 4)[None], load_backend("cpu", torch.device("cpu"), precise=True)
     optimiser = torch.optim.Adam(network.parameters(), betas=(0.9, 0.95), fused=True)
     for step in range(int(steps)):
@@ -59,12 +60,12 @@ def memory(model):
 
 
 def timing(*models):
-    engines, frames = [Engine(model) for model in models], list(swaying(48, 144, 180))
+    engines, frames = [Engine(model) for model in models], list(swaying(48, 108, 144))
     for scale in (4, 2):
         for engine in engines:
-            deque(engine.frames(frames[:3], (144 * scale, 180 * scale)), 0)
+            deque(engine.frames(frames[:3], (108 * scale, 144 * scale)), 0)
             began = time.perf_counter()
-            deque(engine.frames(frames, (144 * scale, 180 * scale)), 0)
+            deque(engine.frames(frames, (108 * scale, 144 * scale)), 0)
             print(f"{engine.name} x{scale}: {(time.perf_counter() - began) / len(frames) * 1000:.0f} ms a frame")
 
 

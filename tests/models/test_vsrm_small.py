@@ -3,6 +3,9 @@ import torch
 from moving import panning, stirred, tiny_small_vsrm
 
 from himamba_cli.evaluation.bicubic import reduce
+from himamba_cli.evaluation.metrics import psnr
+from himamba_cli.kernels import load_backend
+from himamba_cli.models.catalogue import load_model
 from himamba_cli.models.flow import luma
 from himamba_cli.models.vsrm_measurements import FINE, Alignment, CameraBlur
 
@@ -30,3 +33,18 @@ def test_a_result_is_the_same_from_any_window_that_holds_its_context():
     whole, context = network(clip, 2), network.context
     part = network(clip[:, 4 - context : 5 + context], 2, keep=slice(context, context + 1))
     assert torch.allclose(part[:, 0], whole[:, 4], atol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [2, 4])
+def test_the_bundled_weights_gain_from_motion_and_take_nothing_from_another_scene(scale):
+    network, ops = load_model("VSRM-S"), load_backend("auto", torch.device("cpu"))
+    truths = panning(5, 40 * scale, (1, 3), corner=(150, 330))
+    foreign = panning(5, 40 * scale, name="coffee.png").index_copy(0, torch.tensor([2]), truths[2:3])
+    with torch.no_grad():
+        results = [
+            network(reduce(clip, scale)[None], scale, ops, slice(len(clip) // 2, len(clip) // 2 + 1))[0]
+            for clip in (truths[2:3], truths, foreign)
+        ]
+    alone, moving, cut = psnr(torch.cat(results), truths[[2, 2, 2]], 4 * scale)
+    assert moving > alone + 0.7
+    assert cut > alone - 0.1
