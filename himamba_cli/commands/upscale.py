@@ -17,6 +17,7 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from himamba_cli.commands import options
+from himamba_cli.commands.advice import LongJobAdvice
 from himamba_cli.commands.console import complain, printable, progress_bar, results, say
 from himamba_cli.errors import HimambaError, UsageError
 from himamba_cli.models import catalogue
@@ -117,7 +118,7 @@ def upscale(
         if not (plan.jobs or plan.done or plan.failures or plan.own_outputs):
             advice = "" if recursive or not any(Path(name).is_dir() for name in inputs) else "; -r goes into folders"
             raise HimambaError(f"{inputs[0]}{' and the rest' * (len(inputs) > 1)}: no pictures found{advice}")
-        if not Session(plan, settings, get_engine, piped).run(compare):
+        if not Session(plan, settings, get_engine, piped).run(compare, LongJobAdvice(model)):
             raise typer.Exit(1)
 
 
@@ -137,7 +138,7 @@ class Session:
         self.lock = threading.Lock()
         self.bar = progress_bar()
 
-    def run(self, compare: bool) -> bool:
+    def run(self, compare: bool, advice: LongJobAdvice) -> bool:
         from himamba_cli.pictures.upscaling import run
 
         plan, started = self.plan, time.perf_counter()
@@ -149,6 +150,7 @@ class Session:
             def advance(job: "Job", pixels: int) -> None:
                 self.bar.update(task, description=printable(Path(job.name).name))
                 self.bar.advance(task, pixels)  # even by 0, which starts the clock for the time left
+                advice.consider(self.bar.tasks[0])
 
             with self.bar:
                 run(plan.jobs, self.settings, self.get_engine, self.report, advance)

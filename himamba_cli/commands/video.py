@@ -13,6 +13,7 @@ from rich.progress import Progress
 from typer import Argument, Option
 
 from himamba_cli.commands import options
+from himamba_cli.commands.advice import LongJobAdvice
 from himamba_cli.commands.console import console, printable, progress_bar, results, say
 from himamba_cli.errors import UsageError
 from himamba_cli.models import catalogue
@@ -94,7 +95,7 @@ def video(
     devices = [name.strip() for name in device.split(",")] if device else [None]
     engines = [Engine(model, device=name, backend=backend, tile=tile) for name in devices]
     with progress_bar() as bar:
-        report = Report(source, bar)
+        report = Report(source, bar, LongJobAdvice(model))
         written = upscale_video(engines, source, output, request, report)
     report.summarise()
     results.print(printable(written), soft_wrap=True)
@@ -116,8 +117,8 @@ def seconds(option: str, text: str) -> Fraction:
 class Report(Watcher):
     """A bar on a terminal; a line now and then in a log."""
 
-    def __init__(self, source: Path, bar: Progress):
-        self.source, self.bar = source, bar
+    def __init__(self, source: Path, bar: Progress, advice: LongJobAdvice):
+        self.source, self.bar, self.advice = source, bar, advice
         self.task = bar.add_task("Checking the file", total=1)
         self.lock = Lock()
         self.target = ""
@@ -148,6 +149,7 @@ class Report(Watcher):
             self.total = max(self.total, self.done)
             state = f"frame {self.done}/{self.total}, {rate:.{2 if rate < 10 else 0}f} fps"
             self.bar.update(self.task, description=state, completed=self.done, total=self.total + 1)
+            self.advice.consider(self.bar.tasks[0])
             if not console.is_terminal and now >= self.next_line:
                 self.next_line = now + BETWEEN_LOG_LINES
                 say(f"{state}, {timedelta(seconds=round((self.total - self.done) / rate))} left")

@@ -13,7 +13,7 @@ from himamba_cli.models.header import read_header
 if TYPE_CHECKING:
     from himamba_cli.models.network import Network
 
-DEFAULT = "S-photo"
+DEFAULT, FASTEST = "S-photo", "N-photo"
 EXPORT = Path("export", "model.safetensors")  # in a training folder
 
 
@@ -22,6 +22,7 @@ class Entry:
     name: str
     file: str  # in weights/
     purpose: str
+    slowness: float  # its time over the fastest model's, as measured on a CPU
 
     @property
     def path(self) -> Path:
@@ -29,9 +30,9 @@ class Entry:
 
 
 CATALOGUE = (
-    Entry("S-photo", "himamba-s-photo.safetensors", "Pictures with blur, noise or JPEG"),
-    Entry("S", "himamba-s.safetensors", "Clean pictures, and the papers' benchmarks"),
-    Entry("VSRM-S", "vsrm-s.safetensors", "Clean video: adds detail from neighbouring frames"),
+    Entry("S-photo", "himamba-s-photo.safetensors", "Pictures with blur, noise or JPEG", 8),
+    Entry("S", "himamba-s.safetensors", "Clean pictures, and the papers' benchmarks", 8),
+    Entry("VSRM-S", "vsrm-s.safetensors", "Clean video: adds detail from neighbouring frames", 13),
 )
 UNTRAINED = ("T", "L", "VSRM")  # the papers' other sizes, which can be trained and timed
 
