@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from himamba_cli.errors import UsageError
 from himamba_cli.pictures.formats import Format
+from himamba_cli.sizing import Sizing, check_positive
 
 DEFAULT_SCALE = 4
 MAX_GIGAPIXELS = 10
 
 
 @dataclass(frozen=True)
-class Settings:
-    scale: float | None = None
-    width: int | None = None
-    height: int | None = None
+class Settings(Sizing):
+    default_scale = DEFAULT_SCALE
+
     format: Format | None = None
     quality: int | None = None
     depth: int | None = None
@@ -24,11 +24,8 @@ class Settings:
     max_gigapixels: float = MAX_GIGAPIXELS
 
     def __post_init__(self) -> None:
-        if self.scale is not None and (self.width or self.height):
-            raise UsageError("give either a scale or a width and height, not both")
-        for name in ("scale", "width", "height", "max_gigapixels"):
-            if (value := getattr(self, name)) is not None and not 0 < value < 1e12:
-                raise UsageError(f"--{name.replace('_', '-')} {value}: it must be a number above 0")
+        super().__post_init__()
+        check_positive("--max-gigapixels", self.max_gigapixels)
         if self.quality is not None and not 1 <= self.quality <= 100:
             raise UsageError(f"--quality {self.quality}: it must be from 1 to 100")
         if self.depth not in (None, 8, 10, 12, 16):
@@ -40,7 +37,3 @@ class Settings:
         scale = self.width / width if self.width else self.height / height if self.height else self.scale
         height, width = (max(1, math.floor(side * (scale or DEFAULT_SCALE) + 0.5)) for side in size)
         return self.height or height, self.width or width
-
-    def label_for(self, size: tuple[int, int]) -> str:
-        """What the default name carries."""
-        return f"{size[1]}x{size[0]}" if self.width or self.height else f"x{self.scale or DEFAULT_SCALE:g}"

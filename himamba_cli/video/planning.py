@@ -83,8 +83,8 @@ def make_plan(source: Source, request: Request, output: Path | None) -> Plan:
 
     with open_input(source.path) as container:
         candidates = [output] if output.suffix.lower() in MUXERS else []
-        others = FOR_SUBTITLES if container.streams.subtitles else FOR_ANY_FILM
-        others = FOR_PRORES if request.codec == "prores" else others
+        usual = FOR_SUBTITLES if container.streams.subtitles else FOR_ANY_FILM
+        others = FOR_PRORES if request.codec == "prores" else usual
         candidates += [output.with_suffix(suffix) for suffix in others if suffix != output.suffix.lower()]
         refusal = ""
         for decode_sound, candidate in product((False, True), candidates):
@@ -97,7 +97,9 @@ def make_plan(source: Source, request: Request, output: Path | None) -> Plan:
                 raise HimambaError(f"{source.path}: {refusal}; {candidate.suffix} can")
             if candidate != output and output.suffix.lower() in MUXERS:
                 notes.append(f"writing {candidate.suffix}, since {refusal}")
-            chosen = candidate if named else candidate.with_stem(f"{candidate.stem}_{request.label(*plan.shown_size)}")
+            chosen = (
+                candidate if named else candidate.with_stem(f"{candidate.stem}_{request.label_for(plan.shown_size)}")
+            )
             return _with_open_encoder(replace(plan, output=chosen, notes=notes + plan.notes))
     raise HimambaError(f"{source.path}: {refusal}, and no other container holds all of this file")
 
