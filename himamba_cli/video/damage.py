@@ -86,7 +86,7 @@ class Damage:
         if kind == "avi":
             return self.frames < sum(entry.size > 0 for entry in stream.index_entries)
         if kind == "mxf":
-            return self.frames < (stream.duration or 0) * (stream.time_base or 0) * (stream.guessed_rate or 0) - 0.5
+            return self.frames < (stream.duration or 0)  # which counts frames
         # An edit list leaves out frames too, but then the stated length is shorter as well.
         stated = ((stream.start_time or 0) + (stream.duration or 0)) * (stream.time_base or 0)
         return kind.startswith("mov") and len(stream.index_entries) < stream.frames and self.shown < stated - 1

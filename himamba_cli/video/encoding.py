@@ -39,7 +39,7 @@ class Codec:
 # One step of chroma is two levels of blue, so at the encoders' own balance flat colours move by more than that.
 # Without cpu-independent, x264's AVX-512 code gives other bytes at each run, and so after each resume.
 X264 = ("x264-params", "chroma-qp-offset=-4", "stitchable=1", "cpu-independent=1")
-X265 = ("x265-params", "cbqpoffs=-4", "crqpoffs=-4", "log-level=none", "info=0")
+X265 = ("x265-params", "cbqpoffs=-8", "crqpoffs=-8", "log-level=none", "info=0")
 NVENC = Codec("", {"preset": "p6", "rc": "vbr"}, 19, samplings=("420",))
 CODECS = {
     "h264": Codec("libx264", {"preset": "medium"}, 17, 51, {"qp": "0"}, X264),

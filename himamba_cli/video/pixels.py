@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from himamba_cli.kernels.cubic import cubic
+
 # The code points of ITU-T H.273, which FFmpeg uses for matrix, primaries and transfer alike.
 IDENTITY, BT709, UNSPECIFIED, BT470BG, SMPTE170M, YCGCO = 0, 1, 2, 5, 6, 8
 RED_AND_BLUE_IN_LUMA = {
@@ -123,19 +125,16 @@ def _mixed(channels: Sequence[Tensor], weights: np.ndarray, offset: float, out: 
     return total
 
 
-def _catmull_rom(distance: float) -> float:
-    d = abs(distance)
-    return (1.5 * d - 2.5) * d * d + 1 if d < 1 else ((2.5 - 0.5 * d) * d - 4) * d + 2 if d < 2 else 0
+@cache
+def _taps(offset: float) -> np.ndarray:
+    return cubic(torch.arange(-2, 3, dtype=torch.float64) - offset).numpy()
 
 
 def _doubled(chroma: Tensor, dim: int, siting: float, length: int) -> Tensor:
     """Chroma (2, h, w) at the places of the luma samples along `dim`."""
     padded = pad(chroma[None], (2, 2, 0, 0) if dim == -1 else (0, 0, 2, 2), mode="replicate")[0]
     shifted = [padded.narrow(dim, start, chroma.shape[dim]) for start in range(5)]
-    phases = [
-        _mixed(shifted, np.array([_catmull_rom(tap - (phase - siting) / 2) for tap in range(-2, 3)]), 0)
-        for phase in (0, 1)
-    ]
+    phases = [_mixed(shifted, _taps((phase - siting) / 2), 0) for phase in (0, 1)]
     return torch.stack(phases, dim).flatten(dim - 1, dim).narrow(dim, 0, length)
 
 
