@@ -84,20 +84,23 @@ def memory(folder, trivial):
 
 
 def kills(folder, trivial):
-    source, moments = footage(folder / "clip.mp4", 96, 3600), random.Random(0)
+    """Eight fall anywhere in the film, and two while it is joined."""
+    segments, moments = 12, random.Random(0)
+    source = footage(folder / "clip.mp4", 48, segments * pipeline.LONGEST_SEGMENT)
     _, seconds = timed(lambda: finish(launch(source, folder / "unbroken.mp4", trivial)))
     output, job = folder / "resumed.mp4", folder / "resumed.mp4.unfinished"
-    for _ in range(10):
-        process, began = launch(source, output, trivial), time.time()
-        while not any(path.stat().st_mtime > began for path in [job] if path.exists()):
-            time.sleep(0.01)
-        time.sleep(moments.uniform(0, seconds / 10))
+    for finished in [*sorted(moments.sample(range(segments - 1), 8)), segments, segments]:
+        stale, process = set(job.glob("*.part")), launch(source, output, trivial)
+        while len(list(job.glob("*.segment"))) < finished or not set(job.glob("*.part")) - stale:
+            assert process.poll() is None, "it finished before the kill"
+            time.sleep(0.005)
+        time.sleep(moments.uniform(0, 0.05 if finished == segments else seconds / segments / 2))
         process.kill()
         assert process.wait() < 0 and not output.exists(), "it finished before the kill"
         print(len(list(job.glob("*.segment"))), end=" ", flush=True)
     finish(launch(source, output, trivial))
     same = output.read_bytes() == (folder / "unbroken.mp4").read_bytes()
-    print(f"segments at the kills; the same bytes as unbroken: {same}; work left behind: {job.exists()}")
+    print(f"of {segments} segments at the kills; the same bytes as unbroken: {same}; work left behind: {job.exists()}")
 
 
 if __name__ == "__main__":
