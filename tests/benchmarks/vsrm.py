@@ -60,13 +60,17 @@ def memory(model):
 
 
 def timing(*models):
-    engines, frames = [Engine(model) for model in models], list(swaying(48, 108, 144))
-    for scale in (4, 2):
-        for engine in engines:
-            deque(engine.frames(frames[:3], (108 * scale, 144 * scale)), 0)
-            began = time.perf_counter()
-            deque(engine.frames(frames, (108 * scale, 144 * scale)), 0)
-            print(f"{engine.name} x{scale}: {(time.perf_counter() - began) / len(frames) * 1000:.0f} ms a frame")
+    """The models take turns, and the best of three counts."""
+    engines, frames = [Engine(model) for model in models], list(swaying(32, 72, 128))
+
+    def milliseconds(engine):
+        began = time.perf_counter()
+        deque(engine.frames(frames, (288, 512)), 0)
+        return round((time.perf_counter() - began) / len(frames) * 1000)
+
+    rounds = [[milliseconds(engine) for engine in engines] for _ in range(3)]
+    for engine, times in zip(engines, zip(*rounds, strict=True), strict=True):
+        print(f"{engine.name}, 128x72 x4: {min(times)} ms a frame, of {times}")
 
 
 def scenes(folder):
