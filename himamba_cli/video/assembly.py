@@ -14,6 +14,7 @@ from himamba_cli.video import muxing, streams
 from himamba_cli.video.containers import Packets, is_broadcast, move, open_input, packet_time, seconds
 from himamba_cli.video.muxing import MUXERS, Track
 from himamba_cli.video.planning import Plan
+from himamba_cli.video.scheduling import ordinary_priority
 from himamba_cli.video.segments import Segment, joined
 from himamba_cli.video.side_data import add_heir
 from himamba_cli.video.source import Size, faulty
@@ -93,7 +94,8 @@ def assemble(plan: Plan, segments: Sequence[Segment], path: Path) -> None:
                     if old.type == "subtitle" and streams.codec_name(old) == "dvd_subtitle":
                         _state_canvas(new, source.size)
                     carried[old.index] = Track(new), convert
-            output.start_encoding()
+            with ordinary_priority():
+                output.start_encoding()
             _interleave(plan, container, part, segments, video, carried)
 
 

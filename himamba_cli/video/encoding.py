@@ -14,6 +14,7 @@ from himamba_cli.video import pixels
 from himamba_cli.video.hdr import hdr_parameters
 from himamba_cli.video.pixels import BT709, SMPTE170M, UNSPECIFIED, Coding, Layout, Sampling
 from himamba_cli.video.request import DEFAULT_SCALE, Request
+from himamba_cli.video.scheduling import ordinary_priority
 from himamba_cli.video.source import FULL_RANGE, LARGEST_SIDE, Size, Source
 
 os.environ.setdefault("SVT_LOG", "0")  # SVT-AV1 prints its settings for every segment, past FFmpeg's log
@@ -88,7 +89,8 @@ class Encoding:
     def open(self) -> av.VideoCodecContext:
         context = cast(av.VideoCodecContext, av.CodecContext.create(self.encoder, "w"))
         self.configure(context)
-        context.open()
+        with ordinary_priority():
+            context.open()
         return context
 
 

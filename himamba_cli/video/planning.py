@@ -19,6 +19,7 @@ from himamba_cli.video.encoding import Encoding, choose_encoding, default_codec
 from himamba_cli.video.muxing import MUXERS, VIDEO_CODECS
 from himamba_cli.video.pixels import UNSPECIFIED
 from himamba_cli.video.request import Request
+from himamba_cli.video.scheduling import ordinary_priority
 from himamba_cli.video.source import Size, Source
 from himamba_cli.video.streams import COPY, codec_name, is_cover
 
@@ -208,7 +209,8 @@ def _rehearse(
             stream, way, packets = carried
             new, convert = streams.add_stream(output, stream, way, packets)
             muxing.label(new, stream, strip=False, unchanged=True)
-        output.start_encoding()
+        with ordinary_priority():
+            output.start_encoding()
         sham = av.Packet(b"\0" * 16)
         sham.pts, sham.dts, sham.duration, sham.is_keyframe = 0, 0, 1, True
         muxing.Track(video).write([sham])

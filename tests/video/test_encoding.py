@@ -1,5 +1,7 @@
+import os
 import re
 import struct
+import sys
 
 import films
 import numpy as np
@@ -199,3 +201,10 @@ def test_full_precision_is_asked_for_only_above_10_bits(video, tmp_path, monkeyp
 def test_nvenc_gives_way_when_it_does_not_open(video, clip, tmp_path):
     result = video(clip, "-o", tmp_path, "--codec", "h264_nvenc", "--crf", "20")
     assert ("does not open" in result.err) == (b"x264" in result.path.read_bytes())
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root is given real-time priority")
+@pytest.mark.parametrize("suffix", [".mkv", ".mp4"])
+def test_av1_leaves_no_thread_at_real_time_priority(video, clip, tmp_path, suffix):
+    video(clip, "-o", tmp_path / f"out{suffix}", "--codec", "av1")
+    assert os.SCHED_FIFO not in {os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
