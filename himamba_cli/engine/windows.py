@@ -14,7 +14,7 @@ from himamba_cli.models.network import TemporalNetwork
 Run = Callable[[Tensor, slice], Tensor]  # enlarges that slice of a (frames, channels, height, width) clip
 
 # A window gives between these many results: as many as have WINDOW_PIXELS in their inputs.
-FEWEST, MOST, WINDOW_PIXELS = 4, 24, 12_000_000
+FEWEST, MOST, WINDOW_PIXELS = 4, 48, 12_000_000
 THUMBNAIL = 12
 
 

@@ -5,6 +5,7 @@ Then each result is blended with the two beside it. Where the neighbours tell no
 `vsrm_measurements.py` explains N and how finer grids are kept.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from himamba_cli.models.vsrm_measurements import FINE, Alignment, CameraBlur, Tr
 
 DETAIL = 2  # the correction's grid, since a bicubic reduction lets through nothing that needs a finer one
 UNIT = 0.03  # a typical correction, by which the networks' inputs and outputs are scaled
+BATCH_PIXELS = 160_000
 
 Flows = dict[int, Tensor]  # from each frame, by its number, into one frame
 
@@ -164,9 +166,8 @@ class SmallVSRM(nn.Module):
         hops = self._hops(grey, needed)
         results = clips.new_empty(batch, len(kept), 3, height * scale, width * scale)
         solved: dict[int, Solved] = {}
-        for here in needed:
-            features = self.backbone.features(clips[:, here], ops)
-            picture = self.backbone.head(features, scale, ops)
+        singly = self._singly(clips[:, needed.start : needed.stop], scale, ops)
+        for here, (features, picture) in zip(needed, singly, strict=True):
             inner = trimmed(picture, rim * scale)
             features = features[:, rim : height - rim, rim : width - rim]
             change, flows = self._correct(features, inner, grey, self._chained(hops, here, grey), scale, ops)
@@ -180,6 +181,13 @@ class SmallVSRM(nn.Module):
                     if ready in kept:
                         trimmed(results, rim * scale)[:, ready - kept[0]] += self._blend(solved, ready, scale)
         return results
+
+    def _singly(self, clips: Tensor, scale: int, ops: Backend) -> Iterator[tuple[Tensor, Tensor]]:
+        """The backbone's features and result for each frame. Small frames share a batch, which is faster."""
+        for some in clips.split(max(BATCH_PIXELS // clips[:, 0, 0].numel(), 1), 1):
+            features = self.backbone.features(some.transpose(0, 1).flatten(0, 1), ops)
+            pictures = self.backbone.head(features, scale, ops)
+            yield from zip(features.split(len(clips)), pictures.split(len(clips)), strict=True)
 
     def _hops(self, grey: Tensor, needed: range) -> dict[tuple[int, int], Tensor]:
         """The flows between adjacent frames that lead into the needed ones."""
@@ -219,18 +227,19 @@ class SmallVSRM(nn.Module):
                 shown, slopes = alignment.read_with_slopes(estimate)
                 flows = _refined(flows, seen - shown, slopes)
                 alignment = Alignment(flows)
-                errors = seen - alignment.read(estimate)
-            weights = trust(errors, slopes, flows, distances, scale) * alignment.inside
+            unexplained = (seen - alignment.read(blurred)) / UNIT
+            errors = unexplained if explained is None else unexplained - alignment.read(explained)
+            weights = trust(UNIT * errors, slopes, flows, distances, scale) * alignment.inside
             phases = alignment.spread(weights)
             total = optical.smooth(phases.sum(1, keepdim=True)) + 0.3
             state = state + coverage(torch.cat([phases * FINE / total, total.log() - 1], 1).permute(0, 2, 3, 1))
-            unexplained = (seen - alignment.read(blurred)) / UNIT
-            for _ in range(count):
-                errors = unexplained if explained is None else unexplained - alignment.read(explained)
+            for step in range(count):
                 pull = self.blur.transposed(alignment.spread(weights * errors)) * (DETAIL**2 / total)
                 state, pace = next(steps)(state, pull, detail, pace, ops)
                 detail = detail + pace
                 explained = self.blur(detail)
+                if step < count - 1:
+                    errors = unexplained - alignment.read(explained)
         return output(state, detail, ops), dict(zip(frames, flows.unbind(1), strict=True))
 
     def _blend(self, solved: dict[int, Solved], here: int, scale: int) -> Tensor:

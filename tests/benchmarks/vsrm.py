@@ -61,16 +61,16 @@ def memory(model):
 
 def timing(*models):
     """The models take turns, and the best of three counts."""
-    engines, frames = [Engine(model) for model in models], list(swaying(32, 72, 128))
+    engines, frames = [Engine(model) for model in models], list(swaying(40, 108, 192))
 
     def milliseconds(engine):
         began = time.perf_counter()
-        deque(engine.frames(frames, (288, 512)), 0)
+        deque(engine.frames(frames, (432, 768)), 0)
         return round((time.perf_counter() - began) / len(frames) * 1000)
 
     rounds = [[milliseconds(engine) for engine in engines] for _ in range(3)]
     for engine, times in zip(engines, zip(*rounds, strict=True), strict=True):
-        print(f"{engine.name}, 128x72 x4: {min(times)} ms a frame, of {times}")
+        print(f"{engine.name}, 192x108 x4: {min(times)} ms a frame, of {times}")
 
 
 def scenes(folder):
