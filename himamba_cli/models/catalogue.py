@@ -32,8 +32,8 @@ class Entry:
 CATALOGUE = (
     Entry("S-photo", "himamba-s-photo.safetensors", "Pictures with blur, noise or JPEG", 8),
     Entry("S", "himamba-s.safetensors", "Clean pictures, and the papers' benchmarks", 8),
-    Entry("VSRM-S", "vsrm-s.safetensors", "Clean video: adds detail from neighbouring frames", 13),
-    Entry("VSRM-S-photo", "vsrm-s-photo.safetensors", "Compressed video: a little better than S-photo", 13),
+    Entry("VSRM-S", "vsrm-s.safetensors", "Clean video: adds detail from neighbouring frames", 14),
+    Entry("VSRM-S-photo", "vsrm-s-photo.safetensors", "Compressed video: a little better than S-photo", 14),
 )
 UNTRAINED = ("T", "L", "VSRM")  # the papers' other sizes, which can be trained and timed
 
