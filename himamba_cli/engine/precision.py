@@ -20,7 +20,7 @@ class _ExactConvolutions:
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        switch = torch.backends.cudnn.conv
+        switch = torch.backends.cudnn.conv  # type: ignore[attr-defined]
         with self._lock:
             if not self._users:
                 self._before, switch.fp32_precision = switch.fp32_precision, "ieee"
