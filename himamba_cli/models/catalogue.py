@@ -32,6 +32,7 @@ class Entry:
 CATALOGUE = (
     Entry("S-photo", "himamba-s-photo.safetensors", "Pictures with blur, noise or JPEG", 8),
     Entry("S", "himamba-s.safetensors", "Clean pictures, and the papers' benchmarks", 8),
+    Entry("N-photo", "himamba-n-photo.safetensors", "As S-photo, but much faster and a little softer", 1),
     Entry("N", "himamba-n.safetensors", "Clean pictures, when time matters", 1),
     Entry("VSRM-S", "vsrm-s.safetensors", "Clean video: adds detail from neighbouring frames", 14),
     Entry("VSRM-S-photo", "vsrm-s-photo.safetensors", "Compressed video: a little better than S-photo", 14),
