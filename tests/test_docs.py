@@ -42,6 +42,7 @@ def readers_files(tmp_path, monkeypatch, trivial_weights):
         elif name.endswith(".heic"):
             pytest.importorskip("pillow_heif").from_pillow(photo.resize((600, 8))).save(name)
         elif name.endswith((".png", ".jpg")):
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
             photo.save(name)
         elif name == "mine":
             Path(name).write_bytes(trivial_weights.read_bytes())

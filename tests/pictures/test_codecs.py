@@ -23,6 +23,7 @@ from himamba_cli.pictures.codecs import codec_for, png, tiff
 from himamba_cli.pictures.formats import FORMATS, format_named, identify
 from himamba_cli.pictures.picture import Page
 from himamba_cli.pictures.reading import decode_frames, open_picture, read_pixels, read_rgb
+from himamba_cli.video.scheduling import ordinary_priority
 
 pillow_heif.register_heif_opener()
 ANIMATED = [".png", ".webp", ".gif", ".avif"]
@@ -321,7 +322,7 @@ def test_an_animation_of_one_frame_goes_to_avif(convert, tmp_path):
 
 
 def test_a_deep_avif_animation_gives_up_its_depth_only_when_told(convert, tmp_path):
-    with av.open(str(tmp_path / "a.avif"), "w") as container:
+    with ordinary_priority(), av.open(str(tmp_path / "a.avif"), "w") as container:
         stream = container.add_stream("libsvtav1", rate=10, width=64, height=64, pix_fmt="yuv420p10le")
         frames = [av.VideoFrame.from_ndarray(smooth(64, 64, seed=seed), format="rgb24") for seed in range(3)]
         for frame in (*frames, None):
