@@ -160,4 +160,5 @@ class Report(Watcher):
     def summarise(self) -> None:
         if self.made:
             took = monotonic() - self.began
-            say(f"{self.done} frames of {self.target} in {timedelta(seconds=round(took))}, {self.made / took:.3g} fps")
+            frames = f"{self.done} frame{'s' * (self.done != 1)}"
+            say(f"{frames} of {self.target} in {timedelta(seconds=round(took))}, {self.made / took:.3g} fps")

@@ -34,7 +34,7 @@ CATALOGUE = (
     Entry("S", "himamba-s.safetensors", "Clean pictures, and the papers' benchmarks", 8),
     Entry("N-photo", "himamba-n-photo.safetensors", "As S-photo, but much faster and a little softer", 1),
     Entry("N", "himamba-n.safetensors", "Clean pictures, when time matters", 1),
-    Entry("VSRM-S", "vsrm-s.safetensors", "Clean video: adds detail from neighbouring frames", 14),
+    Entry("VSRM-S", "vsrm-s.safetensors", "Clean video: adds detail from neighbouring frames", 15),
     Entry("VSRM-S-photo", "vsrm-s-photo.safetensors", "Compressed video: a little better than S-photo", 14),
 )
 UNTRAINED = ("T", "L", "VSRM")  # the papers' other sizes, which can be trained and timed
