@@ -87,5 +87,12 @@ def fingerprint(spec: str | Path, ensemble: bool = False) -> str:
     return digest(path.read_bytes(), ensemble)
 
 
+def earlier(name: str, wanted: object, ensemble: bool = False) -> Path | None:
+    """The weights that an earlier release shipped under this name, if their fingerprint is the one wanted."""
+    entry = listed(name)
+    files = (bundled("weights") / "earlier").glob(f"{entry.path.stem}.*.safetensors") if entry else ()
+    return next((file for file in files if fingerprint(file, ensemble) == wanted), None)
+
+
 def digest(weights: bytes, ensemble: bool) -> str:
     return hashlib.sha256(weights + bytes([ensemble])).hexdigest()[:16]

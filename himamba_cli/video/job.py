@@ -56,16 +56,21 @@ class Job:
                 with suppress(OSError):
                     self.folder.rmdir()
 
-    def begin(self, settings: Mapping[str, object], overwrite: bool, note: Callable[[str], None]) -> None:
-        """Keep the finished segments if they were made of the same input in the same way."""
-        self._remove("delivered", "film", ".himamba-*.part")
+    def settings(self) -> dict[str, object]:
+        """Those of the segments that are there."""
         try:
             stored = json.loads(self._record.read_bytes())
         except (FileNotFoundError, ValueError):
-            stored = {"format": FORMAT, "settings": {}}
+            return {}
         if stored["format"] > FORMAT:
             raise HimambaError(f"{self.folder}: begun by a later himamba; upgrade, or delete this folder")
-        changed = [name for name, value in settings.items() if stored["settings"].get(name) != value]
+        return stored["settings"]
+
+    def begin(self, settings: Mapping[str, object], overwrite: bool, note: Callable[[str], None]) -> None:
+        """Keep the finished segments if they were made of the same input in the same way."""
+        self._remove("delivered", "film", ".himamba-*.part")
+        stored = self.settings()
+        changed = [name for name, value in settings.items() if stored.get(name) != value]
         if not changed:
             return
         if segments := self.segments():

@@ -9,6 +9,7 @@ import av
 from himamba_cli.engine import Engine
 from himamba_cli.errors import HimambaError
 from himamba_cli.files import written_whole
+from himamba_cli.models import catalogue
 from himamba_cli.video.assembly import assemble
 from himamba_cli.video.job import Job
 from himamba_cli.video.pipeline import upscale_segments
@@ -46,6 +47,7 @@ def upscale_video(
         if plan.output.exists() and not request.overwrite:
             raise HimambaError(f"{plan.output}: exists already; use --overwrite, or another name with -o")
         try:
+            engines = _as_begun(engines, plan, job, watcher)
             job.begin(plan.settings | {"model": engines[0].fingerprint}, request.overwrite, watcher.note)
             _work(plan, job, engines, watcher)
         except (KeyboardInterrupt, SystemExit):
@@ -68,6 +70,17 @@ def upscale_video(
 
 def _stamp(path: Path) -> tuple[int, int] | None:
     return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+
+
+def _as_begun(engines: Sequence[Engine], plan: Plan, job: Job, watcher: Watcher) -> Sequence[Engine]:
+    """An upgrade may have replaced the bundled weights, and one film must not mix the old with the new."""
+    stored, first = job.settings(), engines[0]
+    goes_on = job.segments() and stored == stored | plan.settings
+    weights = catalogue.earlier(first.name, stored["model"], first.ensemble) if goes_on else None
+    if not weights or first.fingerprint != catalogue.fingerprint(first.name, first.ensemble):
+        return engines
+    watcher.note(f"going on with the earlier {first.name} that this film began with")
+    return [Engine(weights, device=e.device, backend=e.ops.name, tile=e.tile, ensemble=e.ensemble) for e in engines]
 
 
 def _work(plan: Plan, job: Job, engines: Sequence[Engine], watcher: Watcher) -> None:
