@@ -64,7 +64,7 @@ def find_weights(spec: str | Path) -> Path:
     if path.is_file():
         return path
     if isinstance(spec, str) and (address := hub.parse(spec)):
-        return hub.download(address)
+        return hub.download(address, only_ours=True)
     cause = "no trained weights of this size come with himamba" if spec in UNTRAINED else "no such model or file"
     names = ", ".join(entry.name for entry in CATALOGUE)
     raise HimambaError(f"{spec}: {cause}; choose from {names}, or name a weights file or a Hub repository")

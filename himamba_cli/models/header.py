@@ -37,15 +37,20 @@ def read_header(path: Path) -> Header:
             parameters = sum(math.prod(weights.get_slice(name).get_shape()) for name in names)
     except SafetensorError as error:
         raise HimambaError(f"{path}: {diagnosis(start)}") from error
-    version = fields.get("format", "")
-    if version.isdecimal() and int(version) > FORMAT:
-        raise HimambaError(f"{path}: these weights have format {version}, from a newer himamba; upgrade himamba")
-    if version != str(FORMAT) or not {"architecture", "config"} <= fields.keys():
-        raise HimambaError(f"{path}: these are another program's weights; see `himamba models`")
+    check_ours(path, fields)
     try:
         return Header(fields["architecture"], dict(json.loads(fields["config"])), parameters)
     except (ValueError, TypeError) as error:
         raise HimambaError(f"{path}: the config in these weights is damaged; get the file again") from error
+
+
+def check_ours(name: str | Path, fields: dict[str, str]) -> None:
+    """From the metadata of a safetensors file."""
+    version = fields.get("format", "")
+    if version.isdecimal() and int(version) > FORMAT:
+        raise HimambaError(f"{name}: these weights have format {version}, from a newer himamba; upgrade himamba")
+    if version != str(FORMAT) or not {"architecture", "config"} <= fields.keys():
+        raise HimambaError(f"{name}: these are another program's weights; see `himamba models`")
 
 
 def diagnosis(start: bytes) -> str:

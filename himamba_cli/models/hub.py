@@ -4,11 +4,15 @@ import re
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from himamba_cli.errors import HimambaError
+from himamba_cli.models.header import check_ours
 
 ADDRESS = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^@]+))?(?:@(.+))?", re.ASCII)
-PAGE = re.compile(r"https://huggingface\.co/([^/?]+/[^/?]+)(?:/(?:tree|blob|resolve)/([^/?]+)/?([^?]+)?)?/?(?:\?.*)?")
+PAGE = re.compile(
+    r"https://(?:huggingface|hf)\.co/([^/?#]+/[^/?#]+)(?:/(?:tree|blob|resolve)/([^/?#]+)/?([^?#]+)?)?/?(?:[?#].*)?"
+)
 USUAL_FILE = "model.safetensors"
 FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".onnx")
 
@@ -23,7 +27,7 @@ class Address(NamedTuple):
 def parse(spec: str) -> Address | None:
     """`owner/name[:file][@revision]`, unless it is plainly the mistyped path of a file; or the link to one."""
     if page := PAGE.fullmatch(spec):
-        return Address(spec, page[1], page[3], page[2] or "main")
+        return Address(spec, page[1], page[3] and unquote(page[3]), unquote(page[2] or "main"))
     match = ADDRESS.fullmatch(spec)
     if not match or match[1].endswith(FILE_SUFFIXES):
         return None
@@ -31,13 +35,16 @@ def parse(spec: str) -> Address | None:
 
 
 @cache
-def download(address: Address) -> Path:
+def download(address: Address, *, only_ours: bool = False) -> Path:
     """Once in a process, which then waits once for a silent network, and keeps to one revision."""
     from huggingface_hub import errors, hf_hub_download
 
     spec = address.spec
     try:
-        return Path(hf_hub_download(address.repository, remote_file(address), revision=address.revision))
+        file = remote_file(address)
+        if only_ours:
+            check_header(address, file)
+        return Path(hf_hub_download(address.repository, file, revision=address.revision))
     except HimambaError:
         raise
     except Exception as error:  # the HTTP library under huggingface-hub, and so its errors, vary with the release
@@ -50,6 +57,10 @@ def download(address: Address) -> Path:
                 cause = "no such file, folder or Hub repository; for a private one, log in with `hf auth login`"
             case errors.RevisionNotFoundError():
                 cause = f"the repository has no revision {address.revision}"
+            case errors.HfHubHTTPError():  # a mirror or proxy does not say what is missing
+                cause = f"no such file here, and the Hub answered {error.response.status_code}; check the name"
+            case errors.OfflineModeIsEnabled():
+                cause = "no such file here or in the Hub's cache, and HF_HUB_OFFLINE is set"
             case _:
                 reason = str(error).strip().partition("\n")[0] or type(error).__name__
                 cause = f"no such file here, and the Hub did not deliver it ({reason}); check the name and connection"
@@ -68,6 +79,17 @@ def remote_file(address: Address) -> str:
             raise HimambaError(f"{address.spec}: the repository has no file {file}") from None
         return choose(address, list_repo_files(address.repository, revision=address.revision))
     return file
+
+
+def check_header(address: Address, file: str) -> None:
+    """Reads the start of the file, so that gigabytes of another program's weights are not fetched to be refused."""
+    from huggingface_hub import errors, parse_safetensors_file_metadata
+
+    try:
+        header = parse_safetensors_file_metadata(address.repository, file, revision=address.revision)
+    except errors.SafetensorsParsingError:
+        raise HimambaError(f"{address.spec}: {file} is not a weights file; use himamba's .safetensors") from None
+    check_ours(address.spec, header.metadata or {})
 
 
 def cached_files(address: Address) -> dict[str, Path]:

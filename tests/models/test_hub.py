@@ -6,14 +6,18 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 
+from himamba_cli.models.header import metadata
 from himamba_cli.models.hub import parse
 
 COMMIT = "c0ffee" * 6 + "abcd"
 REPOSITORIES = {
     "usual": ["model.safetensors"],
     "single": ["README.md", "sub/x4.safetensors"],
+    "foreign": ["model.safetensors", "model.pth"],
     "several": ["a.safetensors", "b.safetensors"],
 }
 # huggingface-hub reads HF_ENDPOINT as it is imported, so this runs in a process of its own.
@@ -21,20 +25,22 @@ FIND = """
 import sys
 from himamba_cli.errors import HimambaError
 from himamba_cli.models.catalogue import find_weights
+from himamba_cli.models.header import read_header
 for spec in sys.argv[1:]:
     try:
-        print(find_weights(spec).read_text())
+        print(read_header(find_weights(spec)).architecture)
     except HimambaError as error:
         print(error)
 """
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Each file holds its own address."""
+    """Each file has its own address as its architecture."""
 
     def do_GET(self):
         body = self.do_HEAD()
-        self.server.fetched.append(self.path)
+        if "Range" not in self.headers:
+            self.server.fetched.append(self.path)
         self.wfile.write(body)
 
     def do_HEAD(self):
@@ -49,11 +55,14 @@ class Hub(BaseHTTPRequestHandler):
                 [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in REPOSITORIES[name]]
             ).encode()
         elif file in REPOSITORIES[name]:
-            body = f"{name}/{file}".encode()
+            fields = {"format": "pt"} if name == "foreign" else metadata(f"{name}/{file}", {})
+            body = b"PK\3\4 a pickle" if file.endswith(".pth") else save({"x": np.zeros(1)}, fields)
         else:
             problem = "EntryNotFound"
         self.send_response(404 if problem else 200)
-        self.send_header(*(("X-Error-Code", problem) if problem else ("ETag", hashlib.sha256(body).hexdigest())))
+        self.send_header(
+            *(("X-Error-Code", problem) if problem else ("ETag", hashlib.sha256(file.encode()).hexdigest()))
+        )
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -99,6 +108,7 @@ def test_a_repository_is_downloaded_once_and_then_works_offline(hub, tmp_path):
     [
         ("us/usual/", "us/usual"),
         ("us/usual/tree/v1", "us/usual@v1"),
+        ("us/single/blob/refs%2Fpr%2F1/my%20x4.safetensors#top", "us/single:my x4.safetensors@refs/pr/1"),
         ("us/single/resolve/v1/sub/x4.safetensors?download=true", "us/single:sub/x4.safetensors@v1"),
     ],
 )
@@ -111,7 +121,10 @@ def test_what_is_not_there_gets_one_line(hub, tmp_path):
         "us/absent": "no such file, folder or Hub repository",
         "us/usual@v2": "no revision v2",
         "us/usual:other.safetensors": "no file other.safetensors",
+        "us/foreign": "another program's weights",
+        "us/foreign:model.pth": "not a weights file",
         "us/several": "several models (a.safetensors, b.safetensors)",
     }
     for line, (spec, cause) in zip(find(hub, tmp_path, *causes), causes.items(), strict=True):
         assert line.startswith(f"{spec}: ") and cause in line
+    assert not any("/resolve/" in path for path in hub.fetched)
