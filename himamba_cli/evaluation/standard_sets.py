@@ -1,6 +1,7 @@
 """The papers' test sets: where each comes from, and how the papers score it."""
 
 import re
+import shutil
 import tarfile
 import tempfile
 from dataclasses import dataclass
@@ -83,8 +84,7 @@ def fetch(wanted: StandardSet, progress: Progress) -> Path:
     folder.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
         try:
-            with tarfile.open(archive) as tar:
-                tar.extractall(scratch, filter="data")
+            _unpack(archive, Path(scratch))
         except (tarfile.TarError, EOFError) as error:
             archive.unlink()
             raise HimambaError(f"{wanted.archive}: the download is damaged; run this again to fetch it anew") from error
@@ -97,3 +97,16 @@ def fetch(wanted: StandardSet, progress: Progress) -> Path:
     if not folder.is_dir():
         raise HimambaError(f"{wanted.archive}: holds no folder {wanted.name}; give --data a folder of its ground truth")
     return folder
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Plain files, and only inside `folder`. Debian 12's Python has no filter for `extractall` that would see to it."""
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            path = (folder / member.name).resolve()
+            if not path.is_relative_to(folder.resolve()):
+                raise tarfile.TarError(f"{member.name} leads out of the folder")
+            if member.isfile() and (contents := tar.extractfile(member)):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as file:
+                    shutil.copyfileobj(contents, file)
