@@ -5,7 +5,8 @@ A picture is either a `Read`, which gives the rows asked for, or an iterator of 
 """
 
 from collections.abc import Callable, Iterator
-from typing import Literal
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 Size = tuple[int, int]  # height, width
 Read = Callable[[int, int], Tensor]  # (top, bottom) -> those rows
+Mode = Literal["symmetric", "wrap"]
 
 
 def joined(parts: list[Tensor], dim: int) -> Tensor:
@@ -46,20 +48,40 @@ def readable(strips: Iterator[Tensor]) -> Read:
     return remembered(lambda _top, _bottom: next(strips))
 
 
-def extended(read: Read, size: Size, margin: int, canvas: Size, mode: Literal["symmetric", "wrap"]) -> Read:
+def extended(read: Read, size: Size, margin: int, canvas: Size, mode: Mode) -> Read:
     """The picture, `margin` from the top left of a canvas that it fills by mirroring or by repeating itself."""
-    rows, columns = (
-        np.pad(np.arange(length), (margin, full - margin - length), mode)
-        for length, full in zip(size, canvas, strict=True)
-    )
+    rows, columns = (Line(length, margin, full, mode) for length, full in zip(size, canvas, strict=True))
 
     def read_extended(top: int, bottom: int) -> Tensor:
-        needed, order = np.unique(rows[top:bottom], return_inverse=True)
-        runs = np.split(needed, np.flatnonzero(np.diff(needed) > 1) + 1)
-        block = joined([read(int(run[0]), int(run[-1]) + 1) for run in runs], 2)
-        return block[:, :, torch.from_numpy(order[:, None]), torch.from_numpy(columns)]
+        block = joined([read(*run) for run in rows.runs(top, bottom)], 2)
+        return block[:, :, rows.order(top, bottom, block.device)[:, None], columns.order(0, canvas[1], block.device)]
 
     return read_extended
+
+
+class Line(NamedTuple):
+    """One side of an extended picture. Its answers are kept, since sending an index to a GPU waits for the GPU."""
+
+    length: int
+    margin: int
+    full: int
+    mode: Mode
+
+    def sources(self, start: int, end: int) -> np.ndarray:
+        return np.pad(np.arange(self.length), (self.margin, self.full - self.margin - self.length), self.mode)[
+            start:end
+        ]
+
+    @lru_cache(256)  # noqa: B019
+    def runs(self, start: int, end: int) -> list[tuple[int, int]]:
+        """The stretches of the picture that this one of the canvas shows."""
+        needed = np.unique(self.sources(start, end))
+        return [(int(run[0]), int(run[-1]) + 1) for run in np.split(needed, np.flatnonzero(np.diff(needed) > 1) + 1)]
+
+    @lru_cache(256)  # noqa: B019
+    def order(self, start: int, end: int, device: torch.device) -> Tensor:
+        """Where each pixel is in those stretches, put end to end."""
+        return torch.from_numpy(np.unique(self.sources(start, end), return_inverse=True)[1]).to(device)
 
 
 def cropped(strips: Iterator[Tensor], margin: int, size: Size) -> Iterator[Tensor]:

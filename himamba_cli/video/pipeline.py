@@ -12,12 +12,12 @@ from threading import Event
 from time import monotonic
 
 import av
-import numpy as np
 from av.video.frame import PictureType
 from torch import Tensor
 from torch.nn.functional import pad
 
 from himamba_cli.engine import Engine
+from himamba_cli.engine.transfer import Download
 from himamba_cli.errors import HimambaError
 from himamba_cli.files import written_whole
 from himamba_cli.video import pixels, reading
@@ -40,7 +40,7 @@ DECODED_AHEAD, ENCODED_BEHIND = 8, 12  # frames
 @dataclass(frozen=True)
 class Upscaled:
     frame: Frame
-    planes: list[np.ndarray]
+    planes: Download
 
 
 @dataclass
@@ -149,7 +149,7 @@ def _with_context(reader: Reader, cut: Cut) -> Iterator[Frame]:
 
 def _upscaled(plan: Plan, engine: Engine, reader: Reader, spans: deque[Span]) -> Iterator[Upscaled | Cut]:
     """Each segment's frames, followed by its cut."""
-    last, planes, pace = None, [], 0.0
+    last, pace = None, 0.0
     while True:
         try:
             start, end = spans.popleft()
@@ -161,7 +161,7 @@ def _upscaled(plan: Plan, engine: Engine, reader: Reader, spans: deque[Span]) ->
                 for frame, image in _enlarged(plan, engine, run, size):
                     if cut.start <= frame.start < cut.end:
                         if image is not last:  # the engine repeats its answer to a repeated frame
-                            last, planes = image, pixels.to_planes(image, plan.encoding.coding)
+                            last, planes = image, Download(pixels.to_planes(image, plan.encoding.coding))
                         yield Upscaled(frame, planes)
             cut.seconds = monotonic() - cut.began
             yield cut
@@ -229,7 +229,7 @@ def picture_of(encoding: Encoding, item: Upscaled, number: int) -> av.VideoFrame
         picture.pict_type, picture.duration = PictureType.NONE, 0
     else:
         picture = av.VideoFrame(width, height, format)
-    for plane, values in zip(pixels.planes_of(picture), item.planes, strict=True):
+    for plane, values in zip(pixels.planes_of(picture), item.planes.arrays(), strict=True):
         plane[...] = values
     picture.pts, picture.time_base = number, 1 / encoding.rate
     return picture

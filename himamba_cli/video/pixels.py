@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from himamba_cli.engine.transfer import uploaded
 from himamba_cli.kernels.cubic import cubic
 
 # The code points of ITU-T H.273, which FFmpeg uses for matrix, primaries and transfer alike.
@@ -153,7 +154,7 @@ def _summed_pairs(planes: Tensor, dim: int, siting: float) -> Tensor:
 def to_rgb(frame: av.VideoFrame, coding: Coding, device: torch.device | str) -> Tensor:
     """(C, H, W) with 0 for black and 1 for white, not clamped: grey, RGB or RGBA."""
     layout = coding.layout
-    planes = [torch.tensor(plane, device=device).float() for plane in planes_of(frame)]
+    planes = [uploaded(plane, torch.device(device)).float() for plane in planes_of(frame)]
     matrix, offsets = _from_rgb(coding)
     if layout.sampling == "grey":
         return planes[0].sub_(offsets[0]).div_(matrix.max())[None]
@@ -169,8 +170,8 @@ def to_rgb(frame: av.VideoFrame, coding: Coding, device: torch.device | str) -> 
     return image
 
 
-def to_planes(image: Tensor, coding: Coding) -> list[np.ndarray]:
-    """The planes of a frame, in host memory, from grey, RGB or RGBA. Halved sides must be even."""
+def to_planes(image: Tensor, coding: Coding) -> list[Tensor]:
+    """The planes of a frame, from grey, RGB or RGBA. Halved sides must be even."""
     layout = coding.layout
     peak = 2**layout.depth - 1
     matrix, offsets = _from_rgb(coding)
@@ -182,4 +183,4 @@ def to_planes(image: Tensor, coding: Coding) -> list[np.ndarray]:
     if layout.alpha:
         planes.append(image[3] * peak + 0.5 if len(image) == 4 else torch.full_like(image[0], peak))
     dtype = torch.uint8 if layout.depth == 8 else torch.uint16
-    return [plane.clamp_(0, peak).to(dtype).cpu().numpy() for plane in planes]
+    return [plane.clamp_(0, peak).to(dtype) for plane in planes]
