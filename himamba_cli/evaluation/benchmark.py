@@ -1,6 +1,6 @@
 """One run of `himamba bench`: the models, and each kind of measurement over all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -138,15 +138,11 @@ class Benchmark:
         if wanted is None:
             names = ", ".join(each.name for each in STANDARD_SETS)
             raise HimambaError(f"{name}: no such folder or test set; name a folder, or one of {names}")
-        shown: int | None = None
 
-        def progress(done: int, total: int | None) -> None:
-            nonlocal shown
-            if shown is None:
-                size = f"{total / 1e6:.0f} MB" if total else "size unknown"
-                self.listener.note(f"Downloading {wanted.name} ({size}; {wanted.terms}) from {wanted.archive}")
-                self.listener.begin(wanted.name, total)
-            self.listener.advance(done - (shown or 0))
-            shown = done
+        def progress(total: int | None) -> Callable[[int], None]:
+            size = f"{total / 1e6:.0f} MB" if total else "size unknown"
+            self.listener.note(f"Downloading {wanted.name} ({size}; {wanted.terms}) from {wanted.archive}")
+            self.listener.begin(wanted.name, total)
+            return self.listener.advance
 
         return fetch(wanted, progress)

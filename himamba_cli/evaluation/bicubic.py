@@ -36,6 +36,11 @@ def crop_to_multiple(images: Tensor, scale: int) -> Tensor:
     return images[..., : height - height % scale, : width - width % scale]
 
 
+def mirrored(places: Tensor, length: int) -> Tensor:
+    """Places beyond either end of a line, reflected back into it."""
+    return torch.minimum(places % (2 * length), (-1 - places) % (2 * length))
+
+
 def _resample_rows(images: Tensor, length: int) -> Tensor:
     """A sum of gathered rows, since a GPU's convolutions and matrix products drop bits that rounding would show."""
     rows, device = images.shape[-2], images.device
@@ -47,7 +52,6 @@ def _resample_rows(images: Tensor, length: int) -> Tensor:
     weights = cubic((taps * 2 * length - centres).to(images.dtype) / support)
     images = images.contiguous()
     total = images.new_zeros(*images.shape[:-2], length, images.shape[-1])
-    mirrored = torch.minimum(taps % (2 * rows), (-1 - taps) % (2 * rows))
-    for tap, weight in zip(mirrored, weights / weights.sum(0), strict=True):
+    for tap, weight in zip(mirrored(taps, rows), weights / weights.sum(0), strict=True):
         total.addcmul_(images.index_select(-2, tap), weight[:, None])
     return total

@@ -19,7 +19,7 @@ from himamba_cli.evaluation.downloads import ARCHIVES
 from himamba_cli.evaluation.metrics import SSIM_WINDOW, to_levels
 from himamba_cli.evaluation.pairs import INPUT_NAMES, TRUTH_NAMES, pair_files
 from himamba_cli.evaluation.standard_sets import Protocol, StandardSet, standard_set
-from himamba_cli.pictures.finding import find_pictures, is_picture
+from himamba_cli.pictures.finding import find_pictures, in_number_order, is_picture
 from himamba_cli.pictures.reading import read_rgb
 
 Pair = tuple[Path | None, Path]  # the input, unless it is to be made by reduction, and the truth
@@ -74,7 +74,7 @@ def open_dataset(path: Path, inputs: Path | None = None) -> Dataset:
         standard = None
 
     by_folder: dict[Path, list[Pair]] = {}
-    for pair in sorted(pairs, key=lambda pair: _in_number_order(pair[1])):
+    for pair in sorted(pairs, key=lambda pair: in_number_order(pair[1])):
         by_folder.setdefault(pair[1].parent, []).append(pair)
     items = []
     for folder, files in by_folder.items():
@@ -140,10 +140,6 @@ def _without_reductions(paths: list[Path]) -> list[Path]:
     """baby_LR.png is a copy of baby_HR.png, as DIV2K_valid_LR_bicubic is of DIV2K_valid_HR."""
     reductions = tuple(path.stem.removesuffix("HR") + "LR" for path in paths if path.stem.endswith("_HR"))
     return [path for path in paths if not path.stem.startswith(reductions)]
-
-
-def _in_number_order(path: Path) -> list[str | int]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path.with_suffix(""))))]
 
 
 def _are_frames(paths: list[Path]) -> bool:

@@ -14,7 +14,8 @@ from filelock import FileLock
 
 from himamba_cli.errors import HimambaError
 
-Progress = Callable[[int, int | None], None]  # bytes here, and bytes in all if the server says
+# Hears the size in bytes, if the server says, and gives the function that hears of more bytes as they come.
+Progress = Callable[[int | None], Callable[[int], object]]
 TIMEOUT_SECONDS = 30
 ARCHIVES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 
@@ -30,8 +31,8 @@ def cached_path(url: str) -> Path:
     return cache_folder() / "downloads" / f"{hashlib.sha256(url.encode()).hexdigest()[:8]}-{name}"
 
 
-def download(url: str, progress: Progress = lambda done, total: None, advice: str = "try again") -> Path:
-    """The cached copy of `url`. `progress` hears the size before the first byte; `advice` ends an error's message."""
+def download(url: str, progress: Progress = lambda total: lambda more: None, advice: str = "try again") -> Path:
+    """The cached copy of `url`. `advice` ends an error's message."""
     path = cached_path(url)
     if path.exists():
         return path
@@ -65,10 +66,11 @@ def _fetch(url: str, path: Path, progress: Progress) -> None:
         with partial.open("ab") as file:
             file.truncate(done)
             version.write_text(response.headers["ETag"] or response.headers["Last-Modified"] or "")
-            progress(done, total)
+            advance = progress(total)
+            advance(done)
             while block := response.read1(1 << 20):
                 done += file.write(block)
-                progress(done, total)
+                advance(len(block))
     if total is not None and done < total:
         raise OSError(f"the connection broke at {done / total:.0%}, and the same command goes on from there")
     partial.replace(path)

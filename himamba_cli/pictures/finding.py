@@ -1,6 +1,7 @@
 """Finding the pictures in a folder."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -35,6 +36,11 @@ def find_files(folder: Path, recursive: bool, report: Callable[[HimambaError], o
                 yield from walk(path)
 
     return walk(folder)
+
+
+def in_number_order(name: str | Path) -> list[str | int]:
+    """A key that sorts frame9.png before frame10.png."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", os.path.splitext(name)[0]))]
 
 
 def is_picture(path: Path) -> bool:

@@ -15,11 +15,11 @@ import torch
 import torch.nn.functional as F
 
 from himamba_cli.errors import HimambaError
-from himamba_cli.pictures.finding import find_files
-from himamba_cli.pictures.reading import read_rgb
+from himamba_cli.pictures.finding import find_files, in_number_order
 from himamba_cli.training.cache import Entry, cached
+from himamba_cli.training.decoding import contents_of, pixels_of
 from himamba_cli.training.recipe import ClipSettings
-from himamba_cli.training.sources import DAMAGE, File, files_of
+from himamba_cli.training.sources import File, files_of
 from himamba_cli.training.task import Messages
 from himamba_cli.video.reading import read_rgb_frames
 
@@ -52,7 +52,7 @@ def read_films(source: str, settings: ClipSettings, messages: Messages) -> list[
                 File(path.as_posix(), (path.stat().st_size, path.stat().st_mtime_ns), partial(Path, path))
             ]
         names = _chosen(sorted(clips), source, settings)
-        clips = {name: sorted(clips[name], key=_numbers) for name in names}
+        clips = {name: sorted(clips[name], key=lambda file: in_number_order(file.name)) for name in names}
         version = [(file.name, file.stamp) for files in clips.values() for file in files]
         entries = cached(
             "clips", (source, settings.shrink), partial(_decode, clips, settings.shrink, messages), version
@@ -104,10 +104,6 @@ def _chosen(names: list[str], source: str, settings: ClipSettings) -> list[str]:
     return [name for name in names if any(name[cut.end() :] in listed for cut in re.finditer("/", name))]
 
 
-def _numbers(file: File) -> tuple[list[int], str]:
-    return [int(number) for number in re.findall(r"\d+", PurePosixPath(file.name).stem)], file.name
-
-
 def _decode(clips: dict[str, list[File]], shrink: int, messages: Messages) -> Iterator[Entry]:
     with messages.working("Reading clips", len(clips)) as advance:
         for name, files in clips.items():
@@ -122,13 +118,8 @@ def _frames(files: list[File]) -> Iterator[np.ndarray]:
     for file in files:
         if file.name.lower().endswith(VIDEOS):
             yield from read_rgb_frames(file.name)
-            continue
-        try:
-            yield read_rgb(file.read())
-        except DAMAGE as error:
-            raise HimambaError(f"{file.name}: cannot unpack it ({error})") from error
-        except HimambaError as error:
-            raise HimambaError(f"{file.name}: {str(error).partition(': ')[2]}") from error
+        else:
+            yield pixels_of(file.name, contents_of(file))
 
 
 def _shrunk(name: str, frames: Iterable[np.ndarray], shrink: int) -> Iterator[np.ndarray]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from himamba_cli.evaluation.bicubic import reduce, resize
 from himamba_cli.models.flow import pixel_grid, sample, smooth, warp
+from himamba_cli.training.drawings import log_uniform
 from himamba_cli.video import pixels
 
 MASTER = 4
@@ -28,10 +29,6 @@ class Clip(NamedTuple):
     low: Tensor  # (frames, 3, crop, crop), in [0, 1]
     high: Tensor  # (kept frames, 3, crop * scale, crop * scale)
     flows: Tensor  # (frames - 1, 2, crop, crop), from each frame to the next; NaN where unknown
-
-
-def log_uniform(rng: np.random.Generator, least: float, most: float) -> float:
-    return math.exp(rng.uniform(math.log(least), math.log(most)))
 
 
 def normal(rng: np.random.Generator, *shape: int) -> Tensor:

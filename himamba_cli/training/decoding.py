@@ -82,12 +82,12 @@ def _decode_all(files: list[File], shrink: int, messages: Messages) -> Iterator[
     with ThreadPoolExecutor(WORKERS) as pool, messages.working("Reading pictures", len(files)) as advance:
         for start in range(0, len(files), 2 * WORKERS):  # a few at a time, to bound the memory
             some = files[start : start + 2 * WORKERS]
-            for job in [pool.submit(_decode, file.name, _contents(file), shrink) for file in some]:
+            for job in [pool.submit(_decode, file.name, contents_of(file), shrink) for file in some]:
                 yield job.result()
                 advance(1)
 
 
-def _contents(file: File) -> bytes | Path | Exception:
+def contents_of(file: File) -> bytes | Path | Exception:
     """Archives are read by one thread."""
     try:
         return file.read()
@@ -95,15 +95,23 @@ def _contents(file: File) -> bytes | Path | Exception:
         return error
 
 
-def _decode(name: str, contents: bytes | Path | Exception, shrink: int) -> Entry:
-    nothing = np.zeros((3, 0, 0), np.uint8)
+def pixels_of(name: str, contents: bytes | Path | Exception) -> np.ndarray:
+    """An error names the file, even one in an archive."""
     if isinstance(contents, Exception):
-        return {"fault": f"{name}: cannot unpack it ({contents})"}, nothing
+        raise HimambaError(f"{name}: cannot unpack it ({contents})") from contents
     try:
-        pixels = read_rgb(contents)
+        return read_rgb(contents)
     except HimambaError as error:
-        fault = str(error) if isinstance(contents, Path) else f"{name}: {str(error).partition(': ')[2]}"
-        return {"fault": fault}, nothing
+        if isinstance(contents, Path):
+            raise
+        raise HimambaError(f"{name}: {str(error).partition(': ')[2]}") from error
+
+
+def _decode(name: str, contents: bytes | Path | Exception, shrink: int) -> Entry:
+    try:
+        pixels = pixels_of(name, contents)
+    except HimambaError as error:
+        return {"fault": str(error)}, np.zeros((3, 0, 0), np.uint8)
     checksum, planes = zlib.crc32(np.ascontiguousarray(pixels).data), pixels.transpose(2, 0, 1)
     if shrink > 1:
         size = (max(planes.shape[1] // shrink, 1), max(planes.shape[2] // shrink, 1))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from himamba_cli.evaluation.bicubic import resize
+from himamba_cli.evaluation.bicubic import mirrored, resize
 from himamba_cli.training.codecs import Codecs
 from himamba_cli.training.recipe import DegradeSettings
 
@@ -37,7 +37,7 @@ class Degrader:
         for dim in (-2, -1):
             length = high.shape[dim]
             places = torch.arange(-self.margin * scale, length + self.margin * scale, device=high.device)
-            high = high.index_select(dim, torch.minimum(places % (2 * length), (-1 - places) % (2 * length)))
+            high = high.index_select(dim, mirrored(places, length))
         return self(high, scale)
 
     def reduce(self, high: Tensor, scale: int) -> Tensor:

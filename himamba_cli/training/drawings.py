@@ -41,7 +41,7 @@ def _gratings(rng: random.Random, canvas: Image.Image, _: Colour) -> None:
         angle = rng.choice((rng.gauss(0, 0.1), rng.uniform(0, math.pi)))
         lines = np.zeros((size, size), bool)
         for turn in (angle, angle + math.pi / 2 + rng.gauss(0, 0.3))[: rng.randint(1, 2)]:
-            cycles = size / (2 * OVERSAMPLING * _log_uniform(rng, 5, 36))
+            cycles = size / (2 * OVERSAMPLING * log_uniform(rng, 5, 36))
             phase = (cycles * math.cos(turn) * x + cycles * math.sin(turn) * y) / depth
             lines |= phase - np.floor(phase) < rng.uniform(0.1, 0.5)
         left, top, radius = rng.uniform(0, size), rng.uniform(0, size), rng.uniform(0.43, 0.95) * size
@@ -67,7 +67,7 @@ def _strokes(rng: random.Random, canvas: Image.Image, ink: Colour) -> None:
 def _text(rng: random.Random, canvas: Image.Image, ink: Colour) -> None:
     draw, top = ImageDraw.Draw(canvas), 0
     while top < canvas.height:
-        height = int(OVERSAMPLING * _log_uniform(rng, 16, 72))
+        height = int(OVERSAMPLING * log_uniform(rng, 16, 72))
         line = "".join(rng.choices(LETTERS, k=3 * canvas.width // height + 1))
         draw.text((rng.uniform(-50, 100), top), line, ink, ImageFont.truetype(rng.choice(_fonts()), height))
         top += int(height * rng.uniform(1.05, 1.5))
@@ -87,5 +87,5 @@ def _colour(rng: random.Random, low: int = 0, high: int = 255) -> Colour:
     return tuple(min(255, max(0, base + rng.randint(-spread, spread))) for _ in range(3))
 
 
-def _log_uniform(rng: random.Random, low: float, high: float) -> float:
+def log_uniform(rng: random.Random | np.random.Generator, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))

@@ -78,14 +78,10 @@ def _downloaded(data_set: DataSet, messages: Messages) -> Path:
             f"to {cached_path(url).parent}"
         )
     with ExitStack() as bar:
-        advance, shown = None, 0
 
-        def progress(done: int, total: int | None) -> None:
-            nonlocal advance, shown
+        def progress(total: int | None) -> Callable[[int], None]:
             size = total or round(data_set.gigabytes * 1e9)
-            advance = advance or bar.enter_context(messages.working(f"Downloading {data_set.name}", size))
-            advance(done - shown)
-            shown = done
+            return bar.enter_context(messages.working(f"Downloading {data_set.name}", size))
 
         return download(url, progress, "train on your own pictures with --data FOLDER")
 

@@ -24,8 +24,8 @@ def break_off(site, url):
 
 def test_the_size_comes_first_and_a_second_call_asks_nothing(site, url):
     heard = []
-    assert download(url, lambda *progress: heard.append(progress)).read_bytes() == BODY
-    assert (heard[0], heard[-1]) == ((0, 10000), (10000, 10000))
+    assert download(url, lambda total: heard.append(total) or heard.append).read_bytes() == BODY
+    assert heard[0] == sum(heard[1:]) == 10000
     assert download(url).read_bytes() == BODY
     assert site.starts == [0]
 
@@ -45,12 +45,15 @@ def test_a_file_that_changed_meanwhile_is_not_spliced(site, url):
 
 
 def test_ctrl_c_after_the_last_byte_loses_nothing(site, url):
-    def interrupt(done, total):
-        if done == total:
+    heard = []
+
+    def interrupt(more):
+        heard.append(more)
+        if sum(heard) == len(BODY):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        download(url, interrupt)
+        download(url, lambda total: interrupt)
     assert download(url).read_bytes() == BODY
     assert site.starts == [0, 9999]
 
