@@ -306,4 +306,4 @@ def test_a_missing_extra_is_reported_before_the_model_works(upscale, photo, file
     monkeypatch.setitem(sys.modules, "pyjpegxl", None)
     monkeypatch.setattr("himamba_cli.engine.Engine.strips", lambda *_, **__: pytest.fail("the model ran"))
     result = upscale("a.png", "--format", "jxl")
-    assert (result.status, files()) == (1, ["a.png"]) and "himamba[jxl]" in result.err
+    assert (result.status, files()) == (1, ["a.png"]) and "install pyjpegxl" in result.err

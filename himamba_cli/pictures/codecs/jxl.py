@@ -22,7 +22,7 @@ def library() -> ModuleType:
     try:
         import pyjpegxl
     except ImportError as error:
-        raise Unsupported("JPEG XL needs an extra: pip install 'himamba[jxl]'") from error
+        raise Unsupported("JPEG XL needs one more package: pip install pyjpegxl") from error
     return pyjpegxl
 
 
