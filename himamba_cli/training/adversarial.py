@@ -1,8 +1,10 @@
 """A discriminator that judges every pixel, and the two losses of the game against it."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
+from torch.nn.utils.parametrize import cached
 
 from himamba_cli.training.losses import per_picture
 from himamba_cli.training.precision import autocast
@@ -22,18 +24,22 @@ class Discriminator(nn.Module):
 
     def forward(self, pictures: Tensor) -> Tensor:
         """Each pixel's logit of being real."""
+        x, skipped = (2 * pictures - 1).contiguous(memory_format=torch.channels_last), []
         with autocast(pictures.device):
-            x, skipped = F.leaky_relu(self.first(2 * pictures - 1), 0.2), []
+            x = F.leaky_relu(self.first(x), 0.2)
             for layer in self.down:
                 skipped.append(x)
                 x = F.leaky_relu(layer(x), 0.2)
             for layer, skip in zip(self.up, reversed(skipped), strict=True):
-                x = skip + F.interpolate(F.leaky_relu(layer(x), 0.2), skip.shape[2:], mode="bilinear")
+                x = F.leaky_relu(layer(x), 0.2)
+                with torch.autocast("cuda", enabled=False):  # which would widen it to float32
+                    x = skip + F.interpolate(x, skip.shape[2:], mode="bilinear")
             return self.last(x).float()
 
     def losses(self, prediction: Prediction) -> tuple[Tensor, Tensor]:
         """The upscaler's loss, and the discriminator's own."""
-        made, real = ([self(group) for group in groups] for groups in (prediction.outputs, prediction.targets))
+        with cached():  # one spectral norm of each layer for all the groups
+            made, real = ([self(group) for group in groups] for groups in (prediction.outputs, prediction.targets))
         fooling = [F.softplus(-logits).mean() for logits in made]
         judging = [F.softplus(x).mean() + F.softplus(-y).mean() for x, y in zip(made, real, strict=True)]
         return per_picture(fooling, made), per_picture(judging, made)

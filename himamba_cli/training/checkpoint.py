@@ -1,6 +1,7 @@
 """Checkpoints: safetensors, with the format's version, the recipe and the progress as metadata."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from himamba_cli.models.catalogue import EXPORT
 from himamba_cli.training.folder import CHECKPOINT, CURVES, METRICS, SAMPLES, SPARE_CARD, as_model
 from himamba_cli.training.progress import Progress
 from himamba_cli.training.recipe import Recipe
+from himamba_cli.training.recipe_files import as_toml
 
 FORMAT = "1"
 MAY_CHANGE = ("budget.", "report.", "batch.parts", "data.pictures")  # the pictures may move, if they stay the same
@@ -93,12 +95,14 @@ def load_checkpoint(folder: Path, recipe: Recipe) -> Checkpoint | None:
     except (SafetensorError, KeyError, ValueError) as error:
         raise HimambaError(f"{path}: it is damaged, or not a checkpoint; choose another --out") from error
     before, now = _keys(checkpoint.recipe), _keys(recipe)
-    for key in sorted(before.keys() | now.keys()):
-        if before.get(key) != now.get(key) and not key.startswith(MAY_CHANGE):
-            raise HimambaError(
-                f"{folder}: it holds a run with {key} = {json.dumps(before.get(key))}, not {json.dumps(now.get(key))}; "
-                f"choose another --out (--set model.start={as_model(folder)} builds on these weights)"
-            )
+    keys = sorted(key for key in before.keys() | now.keys() if not key.startswith(MAY_CHANGE))
+    if changed := [key for key in keys if before.get(key) != now.get(key)]:
+        key, settings = changed[0], (f"{key}={as_toml(before.get(key))}" for key in changed)
+        raise HimambaError(
+            f"{folder}: it holds a run with {key} = {as_toml(before.get(key))}, not {as_toml(now.get(key))}; "
+            f"go on with it by adding {' '.join(f'--set {shlex.quote(setting)}' for setting in settings)}, or "
+            f"choose another --out (--set model.start={as_model(folder)} builds on these weights)"
+        )
     return checkpoint
 
 

@@ -1,6 +1,5 @@
 """A folder to upload to the Hub: the weights and their card, with no picture, file name or local path."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,10 @@ from himamba_cli.models.network import Network
 from himamba_cli.models.weights import save_weights
 from himamba_cli.training.cache import digest
 from himamba_cli.training.folder import SPARE_CARD
+from himamba_cli.training.perceptual import KNOWN_MODELS
 from himamba_cli.training.progress import Progress
-from himamba_cli.training.recipe import LossSettings, Recipe
-from himamba_cli.training.recipe_files import PLACES
+from himamba_cli.training.recipe import Recipe
+from himamba_cli.training.recipe_files import PLACES, as_toml
 from himamba_cli.training.sources import DATA_SETS
 
 PRIVATE = (*PLACES, "data.pairs", "clips.listed", "clips.without")
@@ -86,19 +86,17 @@ def _sealed(card: str) -> str:
 
 def public_recipe(recipe: Recipe) -> str:
     """The recipe as TOML, with "private" for whatever names something other than ours or a public data set."""
-    public = {"samples", *DATA_SETS, LossSettings(l1=1).perceptual_model, *(entry.name.lower() for entry in CATALOGUE)}
+    public = {"samples", *DATA_SETS, *KNOWN_MODELS, *(entry.name.lower() for entry in CATALOGUE)}
 
-    def written(value: Any, is_place: bool) -> str:
-        if isinstance(value, dict):
-            return "{ " + ", ".join(f"{key} = {written(inner, is_place)}" for key, inner in value.items()) + " }"
+    def hidden(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return f"[{', '.join(written(item, is_place) for item in value)}]"
-        return json.dumps("private" if is_place and value.lower() not in public else value)
+            return [hidden(item) for item in value]
+        return value if value.lower() in public else "private"
 
     tables = recipe.model_dump(exclude_defaults=True, exclude_none=True)
     lines = [f"{key} = {value}" for key, value in tables.items() if not isinstance(value, dict)]
     for name, table in tables.items():
         if isinstance(table, dict) and table:
             lines += ["", f"[{name}]"]
-            lines += [f"{key} = {written(x, f'{name}.{key}' in PRIVATE)}" for key, x in table.items()]
+            lines += [f"{key} = {as_toml(hidden(x) if f'{name}.{key}' in PRIVATE else x)}" for key, x in table.items()]
     return "\n".join(lines).strip()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from himamba_cli.kernels.reference import Backend
 from himamba_cli.models.network import Network
 from himamba_cli.training.adversarial import Discriminator
+from himamba_cli.training.decoding import WORKERS
 from himamba_cli.training.losses import Loss
 from himamba_cli.training.optimiser import AVERAGE, Optimiser
 from himamba_cli.training.processes import Processes
@@ -44,13 +46,13 @@ class Learner:
         self._pace, self._outcome = torch.zeros((), device=device), torch.zeros(2, device=device)
         self._loss_scale = torch.ones((), device=device)
         self._batch: dict[str, Tensor] = {}
-        self._drawn: dict[int, list[dict[str, Tensor]]] = {}
+        self._drawers, self._drawn = ThreadPoolExecutor(WORKERS), dict[int, Future[list[dict[str, Tensor]]]]()
         self._accumulate, self._update = self._accumulate_eagerly, self._update_eagerly
         self.good = self.snapshot()
 
     def step(self, number: int, pace: float) -> tuple[float, bool]:
         """The loss, and whether the step was taken. What it learns from depends on the seed and `number` alone."""
-        batches = self._drawn.pop(number, None) or self._draw(number)
+        batches = self._draw(number) if self._device.type == "cpu" else self._drawn_ahead(number)
         if not self._batch:
             self._batch = {name: tensor.to(self._device, copy=True) for name, tensor in batches[0].items()}
             if self._device.type == "cuda":
@@ -60,11 +62,10 @@ class Learner:
         for part, batch in enumerate(batches):
             torch.default_generator.manual_seed(int(self._rng(number, part).integers(2**63)))
             for name, tensor in batch.items():
-                self._batch[name].copy_(tensor)
+                self._batch[name].copy_(tensor, non_blocking=True)
             self._accumulate()
         self._processes.average(self._sums)
         self._update()
-        self._drawn = {number + 1: self._draw(number + 1)}  # while a GPU works
         loss, sound = self._outcome.tolist()
         return loss, bool(sound)
 
@@ -104,7 +105,17 @@ class Learner:
         return np.random.default_rng([self._recipe.seed, number, self._processes.rank * self._parts + part])
 
     def _draw(self, number: int) -> list[dict[str, Tensor]]:
-        return [self._task.draw(self._rng(number, part)) for part in range(self._parts)]
+        batches = [self._task.draw(self._rng(number, part)) for part in range(self._parts)]
+        if self._device.type != "cuda":
+            return batches
+        with torch.cuda.device(self._device):
+            return [{name: tensor.pin_memory() for name, tensor in batch.items()} for batch in batches]
+
+    def _drawn_ahead(self, number: int) -> list[dict[str, Tensor]]:
+        """A GPU takes a small network's step faster than one core cuts its crops."""
+        coming = range(number, number + WORKERS + 1)
+        self._drawn = {step: self._drawn.get(step) or self._drawers.submit(self._draw, step) for step in coming}
+        return self._drawn.pop(number).result()
 
     def _accumulate_eagerly(self) -> None:
         prediction = self._task.predict(self.network, self._batch, self._ops)
@@ -127,6 +138,7 @@ class Learner:
 
     def _record(self, number: int) -> None:
         """Two CUDA graphs, so that parts can add up and processes can exchange gradients between them."""
+        wait(self._drawn.values())  # pinning memory could break into the recording
         torch.backends.cudnn.benchmark = True
         torch.cuda.manual_seed(int(self._rng(number, 0).integers(2**63)))
         self._accumulate = _graphed(self._accumulate_eagerly)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from himamba_cli.errors import HimambaError
-from himamba_cli.evaluation.pairs import MARK
+from himamba_cli.evaluation.pairs import truth_of_each
 from himamba_cli.training.decoding import Still, within
 from himamba_cli.training.task import Messages
 
@@ -12,22 +12,16 @@ from himamba_cli.training.task import Messages
 def paired(stills: list[Still], folders: tuple[str, str], scale: int, where: str, messages: Messages) -> list[Still]:
     """The targets, each with its input. Those that have none, or more than one, are named and left out."""
     inputs, targets = folders
-    by_name, by_unmarked_name = defaultdict(list), defaultdict(list)
-    unused = {}
-    for still in stills:
-        if key := _key(still.name, inputs, targets):
-            by_name[key].append(still)
-            by_unmarked_name[MARK.sub("", key)].append(still)
-            unused[still.name] = f"{still.name}: it has no partner in {targets}"
+    given = [(key, still) for still in stills if (key := _key(still.name, inputs, targets))]
+    wanted = [(key, still) for still in stills if (key := _key(still.name, targets, inputs))]
+    truth_of, inputs_of = truth_of_each(dict(given), dict(wanted)), defaultdict(list)
+    for key, still in given:
+        inputs_of[truth_of[key]].append(still)
     pairs, faults = [], []
-    for still in stills:
-        if not (key := _key(still.name, targets, inputs)):
-            continue
-        named = by_name.get(key) or by_unmarked_name.get(MARK.sub("", key), [])
+    for key, still in wanted:
+        named = inputs_of[key]
         height, width = (length // scale for length in still.high.shape[1:])
         fitting = [low for low in named if low.high.shape[1:] == (height, width)]
-        for low in named:
-            unused.pop(low.name, None)
         if len(fitting) == 1:
             pairs.append(still._replace(high=still.high[:, : height * scale, : width * scale], low=fitting[0].high))
         elif fitting:
@@ -38,7 +32,7 @@ def paired(stills: list[Still], folders: tuple[str, str], scale: int, where: str
             )
         else:
             faults.append(f"{still.name}: it has no partner in {inputs}")
-    faults += unused.values()
+    faults += [f"{still.name}: it has no partner in {targets}" for still in inputs_of[None]]
     if not pairs:
         no_folders = f"{where}: no pictures in folders named {inputs} and {targets}; set data.pairs to your names"
         raise HimambaError(faults[0] if faults else no_folders)

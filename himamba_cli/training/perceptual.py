@@ -1,4 +1,4 @@
-"""The distance between two pictures' features in a pretrained ResNet, run straight from its weights file."""
+"""The distance between two pictures' features in a pretrained VGG or ResNet, run straight from its weights file."""
 
 from itertools import count, takewhile
 from pathlib import Path
@@ -13,23 +13,25 @@ from himamba_cli.errors import HimambaError
 from himamba_cli.models import hub
 from himamba_cli.training.precision import autocast
 
-STAGES = 3  # the fourth sees objects, not texture
+KNOWN_MODELS = ("timm/vgg16.tv_in1k", "timm/resnet50.a1_in1k")
+STAGES = 4  # a ResNet's stem is one; the fifth sees objects, not texture
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Perceptual:
-    """`model` is a safetensors file or a Hub repository, with a plain ResNet under timm's and torchvision's names."""
+    """`model` is a safetensors file or a Hub repository, with a plain VGG or ResNet under timm's names."""
 
     def __init__(self, model: str, device: torch.device):
         address = None if Path(model).exists() else hub.parse(model)
         self._mean, self._deviation = torch.tensor([IMAGENET_MEAN, IMAGENET_DEVIATION], device=device)[..., None, None]
         try:
-            self._layers = _folded(load_file(hub.download(address) if address else model), device)
+            state = load_file(hub.download(address) if address else model)
+            self._network = Vgg(state, device) if "features.0.weight" in state else ResNet(state, device)
             self._features(torch.zeros(1, 3, 8, 8, device=device))
         except (OSError, SafetensorError, KeyError, RuntimeError) as error:
             raise HimambaError(
-                f"{model}: not the safetensors of a plain ResNet; set loss.perceptual_model to one, "
-                "such as timm/resnet50.a1_in1k"
+                f"{model}: not the safetensors of a plain VGG or ResNet; set loss.perceptual_model to one, "
+                f"such as {KNOWN_MODELS[0]}"
             ) from error
 
     def __call__(self, output: Tensor, target: Tensor) -> Tensor:
@@ -38,14 +40,45 @@ class Perceptual:
             with torch.no_grad():
                 wanted = self._features(target)
             pairs = zip(self._features(output), wanted, strict=True)
-        return torch.stack([(x - y).abs().float().mean() / (y.abs().float().mean() + 1e-6) for x, y in pairs]).mean()
+        return torch.stack([_size(x - y) / (_size(y) + 1e-6) for x, y in pairs]).mean()
 
     def _features(self, pictures: Tensor) -> list[Tensor]:
-        """The stem's and each stage's, before the ReLU, which would hide most of them."""
-        x = ((pictures - self._mean) / self._deviation).contiguous(memory_format=torch.channels_last)
+        """Each stage's, before the ReLU, which would hide most of them."""
+        return self._network(((pictures - self._mean) / self._deviation).contiguous(memory_format=torch.channels_last))
+
+
+class Vgg:
+    """Its layers are numbered in order: a convolution, a ReLU and, at the end of a stage, a pooling."""
+
+    def __init__(self, state: dict[str, Tensor], device: torch.device):
+        self._stages: list[list[tuple[Tensor, Tensor]]] = []
+        number = 0
+        for _ in range(STAGES):
+            self._stages.append([])
+            while not self._stages[-1] or f"features.{number}.weight" in state:
+                weight, bias = (state[f"features.{number}.{part}"].float().to(device) for part in ("weight", "bias"))
+                self._stages[-1].append((weight.contiguous(memory_format=torch.channels_last), bias))
+                number += 2
+            number += 1
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        features: list[Tensor] = []
+        for first, *others in self._stages:
+            x = F.conv2d(F.relu(F.max_pool2d(x, 2)) if features else x, *first, padding=1)
+            for weight, bias in others:
+                x = F.conv2d(F.relu(x), weight, bias, padding=1)
+            features.append(x)
+        return features
+
+
+class ResNet:
+    def __init__(self, state: dict[str, Tensor], device: torch.device):
+        self._layers = _folded(state, device)
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
         features = [self._conv(x, "conv1", 2)]
         x = F.max_pool2d(features[0], 3, 2, 1)
-        for stage in range(1, STAGES + 1):
+        for stage in range(1, STAGES):
             names = (f"layer{stage}.{index}" for index in count(1))
             x = self._block(F.relu(x), f"layer{stage}.0", 1 if stage == 1 else 2)
             for name in takewhile(lambda name: f"{name}.conv1" in self._layers, names):
@@ -65,6 +98,10 @@ class Perceptual:
     def _conv(self, x: Tensor, name: str, stride: int) -> Tensor:
         weight, bias = self._layers[name]
         return F.conv2d(x, weight, bias, stride, weight.shape[-1] // 2)
+
+
+def _size(features: Tensor) -> Tensor:
+    return features.abs().mean(dtype=torch.float32)
 
 
 def _folded(state: dict[str, Tensor], device: torch.device) -> dict[str, tuple[Tensor, Tensor]]:

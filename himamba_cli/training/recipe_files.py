@@ -58,6 +58,15 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"
 
 
+def as_toml(value: Any) -> str:
+    """A key's value as a recipe or --set would give it."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {as_toml(inner)}" for key, inner in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(as_toml, value))}]"
+    return json.dumps("" if value is None else value, ensure_ascii=False)
+
+
 def explain(error: ValidationError) -> str:
     """The first fault, in a recipe's terms. An unknown key comes first, since it often causes the others."""
     fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")

@@ -108,10 +108,12 @@ class Run:
                 if not estimated and progress.seconds - first_second > ESTIMATE_AFTER:
                     estimated = True
                     self._estimate(status)
-                if progress.seconds - saved >= 60 * self._recipe.report.minutes:
+                validating = self._validation_is_due(status.spent)
+                # A save validates too, so one that is nearly due comes forward.
+                if progress.seconds - saved >= 60 * self._recipe.report.minutes * (0.9 if validating else 1):
                     saved = progress.seconds
                     self._save()
-                elif self._validation_is_due(status.spent):
+                elif validating:
                     self._validate()
                 show(status)
             self._save()

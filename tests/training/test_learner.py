@@ -28,6 +28,12 @@ def test_a_step_stays_on_its_device_and_reads_no_value(recipe, notes, resnet):
     assert all(tensor.is_meta for tensor in learner.tensors().values())
 
 
+def test_batches_drawn_ahead_are_those_of_their_steps(recipe, notes, resnet):
+    learner, _ = learner_on(torch.device("cpu"), recipe, notes, resnet)
+    for number in (5, 6, 7, 2):
+        torch.testing.assert_close(learner._drawn_ahead(number), learner._draw(number))
+
+
 def test_the_judging_networks_give_the_same_loss_in_bfloat16(recipe, notes, resnet, monkeypatch):
     def second_loss():
         learner, _ = learner_on(torch.device("cpu"), recipe, notes, resnet)

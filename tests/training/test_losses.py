@@ -1,11 +1,12 @@
 import pytest
 import torch
+from torch import nn
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.training.adversarial import Discriminator
 from himamba_cli.training.losses import Loss, absolute, spectrum
 from himamba_cli.training.optimiser import Optimiser
-from himamba_cli.training.perceptual import Perceptual
+from himamba_cli.training.perceptual import Perceptual, Vgg
 from himamba_cli.training.recipe import LossSettings, OptimiserSettings
 from himamba_cli.training.task import Prediction
 
@@ -26,6 +27,18 @@ def test_each_picture_counts_once_whatever_its_scale():
     assert Loss(LossSettings(l1=1, charbonnier=2), CPU)(prediction).item() == pytest.approx(1.6, abs=1e-4)
 
 
+def test_a_vggs_features_are_those_at_the_end_of_its_first_four_stages():
+    torch.manual_seed(0)
+    layers, ends = [], []
+    for depth in (2, 2, 3, 3, 3):
+        layers += [layer for _ in range(depth) for layer in (nn.Conv2d(3, 3, 3, padding=1), nn.ReLU())]
+        ends.append(len(layers) - 1)
+        layers.append(nn.MaxPool2d(2))
+    plain, x = nn.Sequential(*layers), torch.randn(1, 3, 33, 40)
+    features = Vgg(plain.state_dict(prefix="features."), CPU)(x)
+    torch.testing.assert_close(features, [plain[:end](x) for end in ends[:4]])
+
+
 def test_the_perceptual_loss_grows_with_the_damage(resnet):
     torch.manual_seed(0)
     loss, target, noise = Perceptual(str(resnet), CPU), torch.rand(1, 3, 33, 40), torch.randn(1, 3, 33, 40)
@@ -33,9 +46,9 @@ def test_the_perceptual_loss_grows_with_the_damage(resnet):
     assert none == 0 < slight < heavy / 3
 
 
-def test_other_weights_are_no_resnet(trivial_weights, tmp_path):
+def test_other_weights_give_no_perceptual_loss(trivial_weights, tmp_path):
     for model in (trivial_weights, tmp_path / "absent.safetensors"):
-        with pytest.raises(HimambaError, match="plain ResNet"):
+        with pytest.raises(HimambaError, match="plain VGG or ResNet"):
             Perceptual(str(model), CPU)
 
 

@@ -1,6 +1,7 @@
 import csv
 import itertools
 import re
+import shlex
 import shutil
 import signal
 import tomllib
@@ -163,6 +164,23 @@ def test_another_run_is_not_overwritten(train, pictures, tmp_path):
     assert "export: it is in use" in train(data=moved).err
     shutil.rmtree(tmp_path / "run/export")
     assert "metrics.csv: a new run would replace it" in train(data=moved).err
+
+
+def test_a_run_whose_recipe_has_changed_goes_on_with_the_settings_that_the_refusal_gives(train, tiny):
+    train("degrade.filters=[area,bicubic]", "model.region=2")
+    changes = "[loss]\ncharbonnier = 1\n[teacher]\nmodel = 'S'\n[batch]\nscales = 3\n[model]\nffn_ratio = 1\n"
+    (changed := tiny.with_name("changed.toml")).write_text(f"extends = 'tiny'\nseed = 1\n{changes}")
+    settings = shlex.split(re.search("by adding (.*), or choose", train(recipe=changed).err)[1])[1::2]
+    assert "Going on from step 4" in train(*settings, "budget.steps=5", recipe=changed).err
+
+
+def test_a_save_just_after_a_validation_does_not_report_twice(train, monkeypatch):
+    clock = [1.0]
+    monkeypatch.setattr(run, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr(Learner, "step", lambda *_: (clock.insert(0, clock[0] + 0.125), (0.1, True))[1])
+    lines = train("budget.minutes=1", "report.minutes=0.102").err
+    steps = [int(step) for step in re.findall(r"^step (\d+),", lines, re.MULTILINE)]
+    assert len(steps) > 10 and min(b - a for a, b in itertools.pairwise(steps[:-1])) > 20
 
 
 def test_the_users_own_export_folder_does_not_become_the_one_to_upload(train, pictures, tmp_path):
