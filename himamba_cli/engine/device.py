@@ -5,9 +5,9 @@ import math
 import re
 from functools import cache
 
-import psutil
 import torch
 
+from himamba_cli.engine.main_memory import free_main_memory
 from himamba_cli.errors import HimambaError, UsageError
 from himamba_cli.kernels import obstacle, usable_backends
 
@@ -63,12 +63,12 @@ def working_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (torch.cuda.mem_get_info(device)[0] + cached) * 2 // 5
-    return min(psutil.virtual_memory().available // 3, MOST_MAIN_MEMORY)
+    return min(free_main_memory() // 3, MOST_MAIN_MEMORY)
 
 
 def fatal_memory(device: torch.device) -> float:
     """Bytes that must not even be tried: where a GPU raises an error, main memory may get the process killed."""
-    return math.inf if device.type == "cuda" else psutil.virtual_memory().available
+    return math.inf if device.type == "cuda" else free_main_memory()
 
 
 def is_out_of_memory(error: Exception) -> bool:
