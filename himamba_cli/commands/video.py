@@ -21,7 +21,7 @@ from himamba_cli.video.request import CODECS, DEFAULT_SCALE, Request, Watcher
 
 ENCODING, PART = "Encoding", "A part of the film"
 FIRST_LOG_LINE, BETWEEN_LOG_LINES = 2, 60  # seconds
-RATE_WINDOW = 600  # frames
+RATE_WINDOW = 1200  # reports, of which a frame makes two or more
 
 
 def video(
@@ -123,8 +123,8 @@ class Report(Watcher):
         self.lock = Lock()
         self.target = ""
         self.made = self.done = self.total = 0
-        self.began = self.next_line = 0.0
-        self.recent: deque[float] = deque(maxlen=RATE_WINDOW)
+        self.began = self.next_line = self.coming = 0.0
+        self.recent: deque[tuple[float, float]] = deque(maxlen=RATE_WINDOW)  # times, and the frames reached
 
     def checking(self, share: float) -> None:
         self.bar.update(self.task, completed=min(share, 0.99))
@@ -137,22 +137,35 @@ class Report(Watcher):
             say(f"{self.source}: going on after frame {done}")
         self.target, self.done, self.total, self.began = target, done, total, monotonic()
         self.next_line = self.began + FIRST_LOG_LINE
-        self.recent.append(self.began)
+        self.recent.append((self.began, done))
         self.bar.reset(self.task, description=target, completed=done, total=total + 1)
+        self.bar.advance(self.task, 0)  # which starts the clock for the time left
+
+    def computed(self, frames: float) -> None:
+        with self.lock:
+            self.coming = max(self.coming + frames, 0)
+            if frames > 0:
+                self.show()
 
     def advance(self) -> None:
         with self.lock:
-            now = monotonic()
-            rate = len(self.recent) / max(now - self.recent[0], 1e-3)
-            self.recent.append(now)
-            self.made, self.done = self.made + 1, self.done + 1
+            self.made, self.done, self.coming = self.made + 1, self.done + 1, max(self.coming - 1, 0)
             self.total = max(self.total, self.done)
-            state = f"frame {self.done}/{self.total}, {rate:.{2 if rate < 10 else 0}f} fps"
-            self.bar.update(self.task, description=state, completed=self.done, total=self.total + 1)
-            self.advice.consider(self.bar.tasks[0])
-            if not console.is_terminal and now >= self.next_line:
-                self.next_line = now + BETWEEN_LOG_LINES
-                say(f"{state}, {timedelta(seconds=round((self.total - self.done) / rate))} left")
+            self.show()
+
+    def show(self) -> None:
+        now, reached = monotonic(), min(self.done + self.coming, self.total)
+        since, then = self.recent[0]
+        if reached <= then:
+            return
+        self.recent.append((now, reached))
+        rate = (reached - then) / max(now - since, 1e-3)
+        state = f"frame {reached:.0f}/{self.total}, {rate:.{2 if rate < 10 else 0}f} fps"
+        self.bar.update(self.task, description=state, completed=reached, total=self.total + 1)
+        self.advice.consider(self.bar.tasks[0])
+        if not console.is_terminal and now >= self.next_line:
+            self.next_line = now + BETWEEN_LOG_LINES
+            say(f"{state}, {timedelta(seconds=round((self.total - reached) / rate))} left")
 
     def assembling(self) -> None:
         self.bar.update(self.task, description="Joining picture and sound")

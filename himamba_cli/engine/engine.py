@@ -30,6 +30,7 @@ from himamba_cli.models.network import Network
 from himamba_cli.models.weights import contents
 
 Progress = Callable[[int], object]  # is told of input pixels as they are finished
+Advance = Callable[[float], None] | None  # is told of shares of the work
 Shape = tuple[int, int, int, int]  # batch, channels, height, width
 
 WRAP_CONTEXT = 12  # pixels from the opposite side that a texture is shown, before the rim
@@ -77,7 +78,8 @@ class Engine:
         `wrap` is for textures that tile. `precise` forbids half precision, whose noise would show in 16 bits.
         """
         batch = self._batch(canvas_for(size_of(images), wrap))
-        return joined([self._whole(part, size, wrap, precise, progress, None) for part in images.split(batch)], 0)
+        parts = ((part, counting(progress, part[:, 0].numel())) for part in images.split(batch))
+        return joined([self._whole(part, size, wrap, precise, advance, None) for part, advance in parts], 0)
 
     def strips(
         self,
@@ -98,7 +100,8 @@ class Engine:
             return self._placed(read(top, bottom))[None]
 
         source = read_batch if wrap else remembered(read_batch)
-        return (strip[0] for strip in self._stream(source, (1, *shape), size, wrap, precise, progress))
+        advance = counting(progress, shape[1] * shape[2])
+        return (strip[0] for strip in self._stream(source, (1, *shape), size, wrap, precise, advance))
 
     def each(
         self, images: Sequence[Tensor], sizes: Sequence[Size], *, wrap: bool = False, precise: bool = False
@@ -124,17 +127,21 @@ class Engine:
                     results[index] = collected(fitted, sizes[index][0])[0]
         return [results[index] for index in range(len(images))]
 
-    def frames(self, frames: Iterable[Tensor], size: Size, *, precise: bool = False) -> Iterator[Tensor]:
+    def frames(
+        self, frames: Iterable[Tensor], size: Size, *, precise: bool = False, progress: Progress | None = None
+    ) -> Iterator[Tensor]:
         """One (channels, *size) frame for each that goes in. A frame that repeats the last is not computed again."""
 
-        def run(batch: Tensor, keep: slice | None = None) -> Tensor:
-            return self._whole(batch, size, False, precise, None, keep)
+        def run(batch: Tensor, keep: slice | None = None, finished: int | None = None) -> Tensor:
+            advance = counting(progress, (finished or len(batch)) * math.prod(size_of(batch)))
+            return self._whole(batch, size, False, precise, advance, keep)
 
-        for (_, height, width), alike in groupby(frames, key=lambda frame: frame.shape):
+        for (channels, height, width), alike in groupby(frames, key=lambda frame: frame.shape):
             if isinstance(self.network, HiMamba):
                 yield from in_batches(alike, min(self._batch(canvas_for((height, width), False)), MOST_FRAMES), run)
             else:
-                yield from windows.windowed(self.network, alike, run)
+                room = self._runner.memory // (2 * 4 * channels * math.prod(size))  # as tiles, and joined
+                yield from windows.windowed(self.network, alike, run, room)
 
     def _batch(self, canvas: Size) -> int:
         return max(self._runner.budget() // math.prod(canvas), 1)
@@ -150,9 +157,9 @@ class Engine:
         return passes(self.network.config.scales, shape[2:], size)
 
     def _whole(
-        self, images: Tensor, size: Size, wrap: bool, precise: bool, progress: Progress | None, keep: slice | None
+        self, images: Tensor, size: Size, wrap: bool, precise: bool, advance: Advance, keep: slice | None
     ) -> Tensor:
-        strips = self._stream(rows_of(self._placed(images)), shape_of(images), size, wrap, precise, progress, keep)
+        strips = self._stream(rows_of(self._placed(images)), shape_of(images), size, wrap, precise, advance, keep)
         return collected(strips, size[0])
 
     def _stream(
@@ -162,12 +169,11 @@ class Engine:
         size: Size,
         wrap: bool,
         precise: bool,
-        progress: Progress | None,
+        advance: Advance,
         keep: slice | None = None,
     ) -> Iterator[Tensor]:
         batch, channels, height, width = shape
         scales, canvas = self._scales(shape, size), canvas_for((height, width), wrap)
-        advance = counting(progress, batch * height * width) if progress else None
         read = on_canvas(read, (height, width), canvas, wrap)
         strips = self._enlarged(read, (batch, channels, *canvas), scales, precise, advance, keep)
         return self._fitted(strips, (height, width), math.prod(scales), size, wrap)
@@ -178,7 +184,7 @@ class Engine:
         shape: Shape,
         scales: tuple[int, ...],
         precise: bool,
-        advance: Callable[[float], None] | None = None,
+        advance: Advance = None,
         keep: slice | None = None,
     ) -> Iterator[Tensor]:
         """A pass for each scale, each reading the strips of the one before. Only the first looks across frames."""
@@ -202,7 +208,7 @@ class Engine:
             return split(height, 1, grid), split(width, 1, grid)
         if self.tile:
             return split_by_side(height, self.tile, grid), split_by_side(width, self.tile, grid)
-        row_bytes = ROW_BYTES if self.device.type == "cpu" else max(ROW_BYTES, self._runner.memory // 2)
+        row_bytes = min(ROW_BYTES, self._runner.memory) if self.device.type == "cpu" else self._runner.memory // 2
         tallest = row_bytes // (4 * batch * channels * width * scale**2)
         return split_by_area((height, width), max(pixels, SMALLEST_TILE), tallest, grid)
 
@@ -241,8 +247,10 @@ def on_canvas(read: Read, size: Size, canvas: Size, wrap: bool) -> Read:
     return extended(read, size, margin(wrap), canvas, "wrap" if wrap else "symmetric")
 
 
-def counting(progress: Progress, total: int) -> Callable[[float], None]:
+def counting(progress: Progress | None, total: int) -> Advance:
     """Turns shares of the work into whole pixels that add up to `total`."""
+    if progress is None:
+        return None
     done = 0.0
 
     def advance(share: float) -> None:

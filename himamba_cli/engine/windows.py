@@ -11,7 +11,8 @@ from torch import Tensor
 
 from himamba_cli.models.network import TemporalNetwork
 
-Run = Callable[[Tensor, slice], Tensor]  # enlarges that slice of a (frames, channels, height, width) clip
+# Enlarges that slice of a (frames, channels, height, width) clip, which finishes so many frames.
+Run = Callable[[Tensor, slice, int], Tensor]
 
 # A window gives between these many results: as many as have WINDOW_PIXELS in their inputs.
 FEWEST, MOST, WINDOW_PIXELS = 4, 48, 12_000_000
@@ -24,10 +25,10 @@ class Frame(NamedTuple):
     showings: int  # how many times in a row it comes
 
 
-def windowed(network: TemporalNetwork, frames: Iterable[Tensor], run: Run) -> Iterator[Tensor]:
-    """One result for each (channels, height, width) frame, in order."""
+def windowed(network: TemporalNetwork, frames: Iterable[Tensor], run: Run, room: int = MOST) -> Iterator[Tensor]:
+    """One result for each (channels, height, width) frame, in order. There is memory for `room` results."""
     for _, shot in groupby(_distinct(iter(frames)), attrgetter("shot")):
-        yield from _through_shot(network, shot, run)
+        yield from _through_shot(network, shot, run, room)
 
 
 def is_cut(before: Tensor, after: Tensor) -> bool:
@@ -48,15 +49,15 @@ def _distinct(frames: Iterator[Tensor]) -> Iterator[Frame]:
         shot += following is not None and is_cut(frame, following)
 
 
-def _through_shot(network: TemporalNetwork, shot: Iterator[Frame], run: Run) -> Iterator[Tensor]:
+def _through_shot(network: TemporalNetwork, shot: Iterator[Frame], run: Run, room: int) -> Iterator[Tensor]:
     held, start = list(islice(shot, 1)), 0  # the frames in memory, and the first of them that has no result yet
-    length = min(max(WINDOW_PIXELS // held[0].pixels[0].numel(), FEWEST), MOST)
+    length = min(max(min(WINDOW_PIXELS // held[0].pixels[0].numel(), room), FEWEST), MOST)
     fading: list[Tensor] = []
     while start < len(held):
         wanted = start + length + network.fade + network.context
         held += islice(shot, wanted - len(held))
         stop = start + length if len(held) == wanted else len(held)
-        results = run(torch.stack([frame.pixels for frame in held]), slice(start, stop + network.fade))
+        results = run(torch.stack([frame.pixels for frame in held]), slice(start, stop + network.fade), stop - start)
         for index, earlier in enumerate(fading):
             results[index].lerp_(earlier, 1 - (index + 1) / (len(fading) + 1))
         for index, frame in enumerate(held[start:stop]):

@@ -1,7 +1,7 @@
 """Decoding, upscaling and encoding side by side, a segment at a time, once for each device."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -26,6 +26,7 @@ from himamba_cli.video.fields import Frame
 from himamba_cli.video.headroom import take_excess, with_excess
 from himamba_cli.video.job import BEGINNING, Job, Span
 from himamba_cli.video.planning import Plan
+from himamba_cli.video.request import Watcher
 from himamba_cli.video.segments import SegmentWriter
 from himamba_cli.video.source import Size, Source
 from himamba_cli.video.stages import ahead, behind
@@ -59,7 +60,7 @@ class Abandoned(Exception):
     """The other side of the work stopped, and reports why."""
 
 
-def upscale_segments(plan: Plan, job: Job, engines: Sequence[Engine], advance: Callable[[], None]) -> None:
+def upscale_segments(plan: Plan, job: Job, engines: Sequence[Engine], watcher: Watcher) -> None:
     """Make every segment that the job lacks. Each engine takes the next one when it is free."""
     source = plan.source
     share = SHORTEST_SEGMENT * ceil(source.frame_count / len(engines) / SHORTEST_SEGMENT)
@@ -74,12 +75,12 @@ def upscale_segments(plan: Plan, job: Job, engines: Sequence[Engine], advance: C
                 closing(Reader(source, engine.context)) as reader,
                 behind(partial(encode_segments, plan, job), ENCODED_BEHIND) as encode,
             ):
-                for item in _upscaled(plan, engine, reader, spans):
+                for item in _upscaled(plan, engine, reader, spans, watcher):
                     if failed.is_set():
                         raise Abandoned
                     encode(item)
                     if isinstance(item, Upscaled):
-                        advance()
+                        watcher.advance()
         except BaseException:
             failed.set()
             raise
@@ -147,7 +148,9 @@ def _with_context(reader: Reader, cut: Cut) -> Iterator[Frame]:
             break
 
 
-def _upscaled(plan: Plan, engine: Engine, reader: Reader, spans: deque[Span]) -> Iterator[Upscaled | Cut]:
+def _upscaled(
+    plan: Plan, engine: Engine, reader: Reader, spans: deque[Span], watcher: Watcher
+) -> Iterator[Upscaled | Cut]:
     """Each segment's frames, followed by its cut."""
     last, pace = None, 0.0
     while True:
@@ -158,17 +161,21 @@ def _upscaled(plan: Plan, engine: Engine, reader: Reader, spans: deque[Span]) ->
         while start < end:
             cut = Cut(start, end, pace)
             for size, run in groupby(_with_context(reader, cut), plan.source.size_of):
-                for frame, image in _enlarged(plan, engine, run, size):
+                for frame, image in _enlarged(plan, engine, run, size, watcher):
                     if cut.start <= frame.start < cut.end:
                         if image is not last:  # the engine repeats its answer to a repeated frame
                             last, planes = image, Download(pixels.to_planes(image, plan.encoding.coding))
                         yield Upscaled(frame, planes)
+                    else:
+                        watcher.computed(-1)
             cut.seconds = monotonic() - cut.began
             yield cut
             start, pace = cut.end, cut.seconds / max(cut.frames, 1)
 
 
-def _enlarged(plan: Plan, engine: Engine, frames: Iterator[Frame], size: Size) -> Iterator[tuple[Frame, Tensor]]:
+def _enlarged(
+    plan: Plan, engine: Engine, frames: Iterator[Frame], size: Size, watcher: Watcher
+) -> Iterator[tuple[Frame, Tensor]]:
     """Frames of one size. Where a film changes its shape midway, they get black bars."""
     source, (height, width) = plan.source, plan.encoding.size
     waiting: deque[tuple[Frame, Tensor | None]] = deque()
@@ -183,12 +190,15 @@ def _enlarged(plan: Plan, engine: Engine, frames: Iterator[Frame], size: Size) -
             waiting.append((frame, before))
             yield image
 
+    def progress(finished_pixels: int) -> None:
+        watcher.computed(finished_pixels / (size[0] * size[1]))
+
     wider = source.aspect_of(size) / source.aspect_of(source.size)
     wider = 1 if abs(wider - 1) < 0.03 else wider
     inner = max(round(height / max(wider, 1)), 1), max(round(width * min(wider, 1)), 1)
     top, left = (height - inner[0]) // 2, (width - inner[1]) // 2
     bars = left, width - inner[1] - left, top, height - inner[0] - top
-    for image in engine.frames(images(), inner, precise=source.coding.layout.depth > 10):
+    for image in engine.frames(images(), inner, precise=source.coding.layout.depth > 10, progress=progress):
         frame, excess = waiting.popleft()
         image = image if excess is None else with_excess(image, excess)
         yield frame, pad(image, bars) if any(bars) else image

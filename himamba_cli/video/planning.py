@@ -155,6 +155,8 @@ def _plan_for(source: Source, request: Request, container: InputContainer, outpu
             ways[stream.index] = way
             if way not in (COPY, streams.ATTACH, codec_name(stream)):
                 notes.append(f"{what} becomes {way}, which {suffix} holds")
+            if (time := source.survey.damaged_sound.get(stream.index)) is not None:
+                notes.append(f"{what} is damaged near {source.clock(round(time / source.tick))}, and stays so")
     if late := source.survey.late_streams:
         notes.append(f"{late} stream(s) that the file does not announce at its start are left out")
 

@@ -45,6 +45,9 @@ class Watcher:
     def upscaling(self, target: str, done: int, total: int) -> None:
         """The work begins, with `done` frames from an earlier run."""
 
+    def computed(self, frames: float) -> None:
+        """Work on frames that are yet to come: a temporal model makes many at once. Negative if they are not needed."""
+
     def advance(self) -> None:
         """One more frame. Each device calls this from its own thread."""
 

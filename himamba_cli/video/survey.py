@@ -13,6 +13,7 @@ from av.container import InputContainer
 
 from himamba_cli.video.containers import INDEXED, Packets, duplicate, file_start, logged, outline
 from himamba_cli.video.damage import Damage
+from himamba_cli.video.sound import SoundCheck
 
 SAMPLED_KEYFRAMES = 8
 FIRST_PACKETS = 4
@@ -31,6 +32,7 @@ class Survey:
     checksum: int = 0  # of the video's packets and their times
     late_streams: int = 0
     fault: str | None = None
+    damaged_sound: dict[int, float] = field(default_factory=dict)  # where first in each stream, in seconds
     _stride: int = 1
 
     def add_frame(self, packet: av.Packet) -> None:
@@ -68,7 +70,7 @@ def survey(
     container = stream.container
     assert isinstance(container, InputContainer)
     found, packets = Survey(), Packets(container)
-    damage = Damage(path, packets, stream)
+    damage, sound = Damage(path, packets, stream), SoundCheck(container)
     size, main, read_to_end = path.stat().st_size, stream.index, True
     with logged(av.logging.ERROR) as errors:
         try:
@@ -77,6 +79,7 @@ def survey(
                 damage.watch(packet, packet.stream_index == main)
                 if packet.stream_index != main:
                     found.add_other(packet)
+                    sound.hear(packet)
                 elif packet.size:
                     found.add_frame(packet)
                     if packet.is_keyframe:
@@ -88,7 +91,7 @@ def survey(
             damage.corrupt.append(damage.reached)
 
     complaints = [text.strip() for _, component, text in errors if component == container.format.name]
-    found.fault = damage.verdict(complaints, read_to_end)
+    found.fault, found.damaged_sound = damage.verdict(complaints, read_to_end), sound.damaged
     found.checksum = crc32(found.times, found.checksum)
     times = np.frombuffer(found.times, np.int64)
     times.sort()

@@ -90,7 +90,7 @@ def _work(plan: Plan, job: Job, engines: Sequence[Engine], watcher: Watcher) -> 
     height, width = plan.shown_size
     done = sum(segment.frames for segment in job.segments())
     watcher.upscaling(f"{width}x{height} {plan.encoding.codec}", done, source.frame_count)
-    upscale_segments(plan, job, engines, watcher.advance)
+    upscale_segments(plan, job, engines, watcher)
     watcher.assembling()
     try:
         with written_whole(job.film) as partial:

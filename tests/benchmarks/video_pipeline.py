@@ -22,7 +22,7 @@ from himamba_cli.engine import Engine
 from himamba_cli.video import pipeline, reading
 from himamba_cli.video.job import Job
 from himamba_cli.video.planning import make_plan
-from himamba_cli.video.request import Request
+from himamba_cli.video.request import Request, Watcher
 from himamba_cli.video.source import probe
 
 
@@ -35,7 +35,7 @@ def through_pipeline(engine, source):
                 made.append(pipeline.picture_of(plan.encoding, item, len(made)).pts)
 
     pipeline.encode_segments, began = in_place_of_the_encoder, time.perf_counter()
-    pipeline.upscale_segments(plan, Job(plan.output), [engine], lambda: None)
+    pipeline.upscale_segments(plan, Job(plan.output), [engine], Watcher())
     assert len(made) == source.frame_count
     return len(made) / (time.perf_counter() - began)
 

@@ -26,7 +26,7 @@ def number_of(frame, scene=0):
 def test_each_frame_comes_out_once_with_its_context_and_none_from_another_shot(shots, context, fade):
     frames = [numbered(number, shot % 2) for shot, length in enumerate(shots) for number in range(length)]
 
-    def run(clip, keep):
+    def run(clip, keep, finished):
         assert (clip - clip[0]).abs().max() < 0.1
         numbers = [number_of(frame, int(not torch.allclose(clip[0], SCENES[0], atol=0.1))) for frame in clip]
         assert keep.start >= context or numbers[0] == 0
@@ -41,14 +41,14 @@ def test_each_frame_comes_out_once_with_its_context_and_none_from_another_shot(s
 def test_windows_that_disagree_fade_into_one_another():
     window = count()
     network, frames = SimpleNamespace(context=2, fade=2), map(numbered, range(3 * MOST))
-    results = windowed(network, frames, lambda clip, keep: torch.full((len(clip[keep]),), float(next(window))))
+    results = windowed(network, frames, lambda clip, keep, _: torch.full((len(clip[keep]),), float(next(window))))
     assert torch.stack(list(results)).diff().max() == pytest.approx(1 / 3)
 
 
 def test_an_endless_film_is_read_only_a_window_ahead():
     read, longest = count(), []
 
-    def run(clip, keep):
+    def run(clip, keep, finished):
         longest.append(len(clip))
         return clip[keep]
 
@@ -61,7 +61,7 @@ def test_an_endless_film_is_read_only_a_window_ahead():
 def test_a_repeated_frame_is_computed_once():
     numbers, computed = [0, 0, 0, 1, 2, 2], []
 
-    def run(clip, keep):
+    def run(clip, keep, finished):
         computed.extend(map(number_of, clip[keep]))
         return clip[keep]
 
@@ -84,3 +84,12 @@ def test_the_engine_takes_tiles_and_alpha_through_windows(monkeypatch):
     pieces = torch.stack(list(Engine(network, backend="reference", tile=32).frames(clip, (24, 80))))
     assert whole.shape == (6, 4, 24, 80)
     assert (pieces - whole).abs().mean() < 1 / 255
+
+
+def test_windows_shrink_to_the_memory_and_tell_their_progress_before_their_frames():
+    engine, told = Engine(tiny_small_vsrm(), backend="reference"), []
+    engine._runner.memory = 5 * 2 * 4 * 3 * 16 * 16
+    results = engine.frames(panning(12, 8, (1, 0)), (16, 16), progress=told.append)
+    next(results)
+    assert sum(told) == 5 * 8 * 8
+    assert len(list(results)) == 11 and sum(told) == 12 * 8 * 8
