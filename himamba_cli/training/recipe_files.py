@@ -88,6 +88,8 @@ def _nearest_key(key: str) -> str:
         if isinstance(field.annotation, type) and issubclass(field.annotation, Table):
             keys += [f"{name}.{inner}" for inner in field.annotation.model_fields]
     table, _, leaf = key.rpartition(".")
+    if leaf == "extends":
+        return "move that line above the first [table]"
     if elsewhere := [other for other in keys if other.endswith(f".{leaf}")]:
         return f"did you mean {' or '.join(elsewhere)}?"
     beside = {other.rpartition(".")[2]: other for other in keys if other.rpartition(".")[0] == table}
@@ -102,12 +104,12 @@ def _read(path: Path, children: tuple[Path, ...]) -> Tables:
     raw = path.read_bytes()
     try:
         tables = _parse(raw.decode(json.detect_encoding(raw), "replace"))
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise UsageError(f"{path}: not a TOML recipe: {error}") from error
     if "\ufffd" in repr(tables):
         raise HimambaError(f"{path}: it has letters in an unknown encoding; save it as UTF-8")
     merged: Tables = {}
-    parents = tables.pop("extends", [])
+    parents = tables.pop("extends", "") or []
     for parent in parents if isinstance(parents, list) else [parents]:
         _lay_over(merged, _read(find_recipe(str(parent), path.parent, path.resolve()), (*children, path.resolve())))
     _lay_over(merged, _with_places(tables, path.parent))
@@ -115,22 +117,30 @@ def _read(path: Path, children: tuple[Path, ...]) -> Tables:
 
 
 def _parse(text: str) -> Tables:
-    def as_typed(string: re.Match[str]) -> str:
+    def as_meant(match: re.Match[str]) -> str:
         """TOML would refuse "C:\\data", and find a line break in "data\\new"."""
-        if string[0].isspace():  # a no-break space, pasted from a web page
-            return " "
-        escaped_properly = "\\" not in re.sub(r"\\\\|\\u[0-9a-fA-F]{4}", "", string[0])
-        return string[0] if escaped_properly or string[0][0] != '"' else string[0].replace("\\", "/")
+        if match["curly"] is not None:  # as TextEdit and word processors type them
+            typed = f'"{match["curly"]}"'
+        elif (typed := match[0])[0] != '"':
+            return typed if typed[0] in "#'" else typed.lower().replace("\xa0", " ")
+        escaped_properly = "\\" not in re.sub(r"\\\\|\\u[0-9a-fA-F]{4}", "", typed)
+        return typed if escaped_properly else typed.replace("\\", "/")
 
-    strings_and_comments = r"""\xa0|#.*|'[^'\n]*'|"[^"\n]*\""""
-    return _lowered(tomllib.loads(re.sub(strings_and_comments, as_typed, "\n".join(text.splitlines()))))
+    strings_and_slips = r"""#.*|'[^'\n]*'|"[^"\n]*"|[“„](?P<curly>[^“”"\n]*)[“”"]|\xa0|\b(?i:true|false)\b"""
+    return _lowered(tomllib.loads(re.sub(strings_and_slips, as_meant, "\n".join(text.splitlines()))))
 
 
 def _lowered(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    spelled = {key.lower().replace("-", "_"): _lowered(inner) for key, inner in value.items()}
-    return {{"optimizer": "optimiser", "colors": "colours"}.get(key, key): inner for key, inner in spelled.items()}
+    table: Tables = {}
+    for key, inner in value.items():
+        spelled = key.lower().replace("-", "_")
+        spelled = {"optimizer": "optimiser", "colors": "colours"}.get(spelled, spelled)
+        if spelled in table:
+            raise ValueError(f"{spelled} stands twice, once as {key}")
+        table[spelled] = _lowered(inner)
+    return table
 
 
 def _setting(text: str, tables: Tables) -> Tables:
@@ -139,7 +149,7 @@ def _setting(text: str, tables: Tables) -> Tables:
         raise UsageError(f"--set {text}: expected KEY=VALUE, such as budget.minutes=30")
     try:
         value = _parse(f"value = {written}")["value"]
-    except tomllib.TOMLDecodeError:  # a shell has taken the quotes off
+    except ValueError:  # a shell has taken the quotes off
         listed = written.startswith("[") and written.endswith("]")
         value = [item.strip() for item in written[1:-1].split(",")] if listed else written
     names = key.lower().split(".")

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,6 +32,8 @@ def test_a_bundled_recipe_is_found_from_any_folder(name, tmp_path, monkeypatch):
         TEXT.replace("new/", "new\\\\").encode(),
         TEXT.replace('"new/été"', "'new\\été\\'").encode(),
         TEXT.replace('été"', 'été\\"').encode(),
+        re.sub('"(.*)"', r"“\1”", TEXT.replace("new/", "new\\")).encode(),
+        TEXT.replace("[data]", "[data]\nedges = True").encode(),
         TEXT.replace("é", "\\u00e9").encode(),
         TEXT.replace("[optimiser]", "[Optimizer]").replace("cosine", "Cosine").replace("pictures", "PICTURES").encode(),
         TEXT.encode().replace("Café".encode(), "Café".encode("cp1252")),
@@ -49,6 +53,12 @@ def test_a_path_in_an_unknown_encoding_is_not_guessed(tmp_path):
         load_recipe(tmp_path / "mine.toml")
 
 
+def test_a_table_in_two_spellings_does_not_lose_the_first(tmp_path):
+    (tmp_path / "mine.toml").write_text(f"{TEXT}[Data]\nshrink = 2", "utf-8")
+    with pytest.raises(UsageError, match="data stands twice, once as Data"):
+        load_recipe(tmp_path / "mine.toml")
+
+
 def test_settings_lie_over_the_recipe():
     settings = ["budget.steps=5", "model.start=", "model.depths=[1,2]", "batch.scales.x3=1", "degrade.filters=[area]"]
     recipe = load_recipe("photo", settings)
@@ -65,6 +75,7 @@ def test_settings_lie_over_the_recipe():
         ("budgt.steps=4", "did you mean budget?"),
         ("steps=4", "did you mean budget.steps?"),
         ("budget.step=4", "did you mean budget.steps?"),
+        ("budget.extends=fast", "above the first"),
         ("batch.crop=big", 'batch.crop = "big"'),
         ("batch.size=2", "cannot hold a crop of each of 3 scales"),
         ("optimiser.adam=nan", "finite"),
