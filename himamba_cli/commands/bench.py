@@ -24,12 +24,27 @@ class Part(StrEnum):
     speed = "speed"
 
 
+def set_names(incomplete: str) -> list[str]:
+    """None until a letter is typed, so that the shell offers folders."""
+    from himamba_cli.evaluation.standard_sets import STANDARD_SETS
+
+    return [each.name for each in STANDARD_SETS if incomplete]
+
+
 Models = Annotated[
     list[str] | None,
-    Option("--model", "-m", metavar="MODEL", help="As for upscale, or a size such as L. Repeatable.", show_default="S"),
+    Option(
+        "--model",
+        "-m",
+        metavar="MODEL",
+        help="As for upscale, or a size such as L. Repeatable.",
+        show_default="S",
+        autocompletion=options.model_names,
+    ),
 ]
 Scales = Annotated[
-    list[int] | None, Option("--scale", "-s", min=1, max=8, metavar="N", help="Repeatable.", show_default="4")
+    list[int] | None,
+    Option("--scale", "-s", min=1, max=8, metavar="N", help="A whole factor. Repeatable.", show_default="4"),
 ]
 Only = Annotated[Part | None, Option("--only", help="Leave out the other half.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the tables.")]
@@ -41,6 +56,7 @@ Data = Annotated[
         help="A folder of ground truth, of pairs (blur/ and sharp/) or of frames; a video; or Set5, Set14, B100, "
         "Urban100, Manga109, Vid4, REDS4 or Vimeo-90K-T. Repeatable.",
         show_default="the bundled samples",
+        autocompletion=set_names,
         rich_help_panel=QUALITY,
     ),
 ]

@@ -9,6 +9,11 @@ from himamba_cli.models.catalogue import CATALOGUE
 COMPUTING = "Computing"
 BACKENDS = ("auto", "triton", "cpu", "mamba-ssm", "reference")  # `kernels` would bring torch with its list
 
+
+def model_names() -> list[str]:
+    return [entry.name for entry in CATALOGUE]
+
+
 Model = Annotated[
     str,
     Option(
@@ -16,7 +21,7 @@ Model = Annotated[
         "-m",
         metavar="MODEL",
         help="A name from `himamba models`, a weights file, a training folder or a Hugging Face repository.",
-        autocompletion=lambda: [entry.name for entry in CATALOGUE],
+        autocompletion=model_names,
     ),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists.")]

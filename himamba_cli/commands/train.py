@@ -9,12 +9,19 @@ from himamba_cli.commands import options
 from himamba_cli.commands.console import printable, results
 
 
+def recipe_names() -> list[str]:
+    from himamba_cli.training.recipe_files import bundled_recipes
+
+    return list(bundled_recipes())
+
+
 def train(
     recipe: Annotated[
         str,
         typer.Argument(
             metavar="RECIPE",
             help="A TOML file, or a bundled recipe such as finetune, fast, photo, smoke or lightweight_x2.",
+            autocompletion=recipe_names,
         ),
     ],
     data: Annotated[

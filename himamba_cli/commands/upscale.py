@@ -21,7 +21,7 @@ from himamba_cli.commands.advice import LongJobAdvice
 from himamba_cli.commands.console import complain, printable, progress_bar, results, say
 from himamba_cli.errors import HimambaError, UsageError
 from himamba_cli.models import catalogue
-from himamba_cli.pictures.formats import format_named
+from himamba_cli.pictures.formats import FORMATS, format_named
 from himamba_cli.pictures.settings import DEFAULT_SCALE, MAX_GIGAPIXELS, Settings
 
 if TYPE_CHECKING:
@@ -63,6 +63,7 @@ def upscale(
         str | None,
         Option(
             metavar="EXT",
+            autocompletion=lambda: [format.suffixes[0][1:] for format in FORMATS],
             help="png, jpg, webp, tif, avif, heic, gif, bmp, tga or jxl.",
             show_default="the input's",
             rich_help_panel=FILES,

@@ -28,9 +28,13 @@ def video(
     source: Annotated[Path, Argument(metavar="INPUT", help="The film.", show_default=False)],
     output: Annotated[
         Path | None,
-        Option("--output", "-o", help="A file or a folder.", show_default="NAME_x2.EXT beside the input"),
+        Option(
+            "--output", "-o", metavar="PATH", help="A file or a folder.", show_default="NAME_x2.EXT beside the input"
+        ),
     ] = None,
-    scale: Annotated[float | None, Option("--scale", "-s", help="Any factor.", show_default=str(DEFAULT_SCALE))] = None,
+    scale: Annotated[
+        float | None, Option("--scale", "-s", metavar="FACTOR", help="Any factor.", show_default=str(DEFAULT_SCALE))
+    ] = None,
     width: Annotated[int | None, Option(min=1, metavar="PIXELS", help="Scale to this width.")] = None,
     height: Annotated[
         int | None, Option(min=1, metavar="PIXELS", help="Scale to this height; with --width, to that size.")
@@ -45,6 +49,7 @@ def video(
             "--codec",
             metavar="CODEC",
             help=", ".join(CODECS),
+            autocompletion=lambda: list(CODECS),
             show_default="h264; hevc for 10 bits and above 4K",
             rich_help_panel=ENCODING,
         ),

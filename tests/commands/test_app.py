@@ -37,9 +37,25 @@ def test_help_and_models_answer_without_heavy_imports():
     subprocess.run([sys.executable, "-c", LIGHT], check=True, stdout=subprocess.DEVNULL)
 
 
-@pytest.mark.parametrize(("words", "offered"), [("-m S-p", ["S-photo"]), ("--backend tr", ["triton"]), ("-m ./", [])])
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [
+        ("upscale -m S-p", ["S-photo"]),
+        ("upscale --backend tr", ["triton"]),
+        ("upscale -m ./", []),
+        ("upscale --format we", ["webp"]),
+        ("video --codec pro", ["prores"]),
+        ("bench -m S-p", ["S-photo"]),
+        ("bench --data Urb", ["Urban100"]),
+        ("train smo", ["smoke"]),
+    ],
+)
 def test_the_shell_completes_values(himamba, monkeypatch, words, offered):
-    asked = {"_HIMAMBA_COMPLETE": "complete_bash", "COMP_WORDS": f"himamba upscale {words}", "COMP_CWORD": "3"}
+    asked = {
+        "_HIMAMBA_COMPLETE": "complete_bash",
+        "COMP_WORDS": f"himamba {words}",
+        "COMP_CWORD": str(len(words.split())),
+    }
     for name, value in asked.items():
         monkeypatch.setenv(name, value)
     assert himamba().out.split() == offered
