@@ -11,15 +11,16 @@ import numpy as np
 import pillow_heif
 import pytest
 import tifffile
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from picture_files import by_ffmpeg, by_pillow, levels_apart, png_bytes, png_chunk, save, smooth, timing
 from PIL import Image
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.pictures import output as outputs
 from himamba_cli.pictures import pixels
-from himamba_cli.pictures.codecs import codec_for, png, tiff
+from himamba_cli.pictures.codecs import codec_for, gif, png, tiff
 from himamba_cli.pictures.formats import FORMATS, format_named, identify
 from himamba_cli.pictures.picture import Page
 from himamba_cli.pictures.reading import decode_frames, open_picture, read_pixels, read_rgb
@@ -353,3 +354,15 @@ def test_a_rarer_tiff_past_pillows_limit_is_refused_in_one_line(tmp_path, monkey
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     with pytest.raises(HimambaError, match="too large"):
         read_pixels(path)
+
+
+@settings(max_examples=15)
+@given(arrays(np.uint8, (4, 3, 5), elements=st.integers(0, 2)), st.booleans())
+@example(np.array([1, 0, 2, 2]).repeat(15).reshape(4, 3, 5), False)
+def test_each_frame_of_a_gif_is_shown_whatever_stays_or_turns_transparent(indices, grey):
+    frames = np.array([[0, 0, 0, 0], [255, 255, 255, 255], [80, 80, 80, 255]], np.uint8)[indices]
+    file, page = io.BytesIO(), Page((3, 5), delays=(40,) * 4)
+    gif.write(file, outputs.Output([page], outputs.Rows(frames[..., 2:] if grey else frames), None, b"stamp"))
+    shown = np.stack([pixels.to_array(frame) for frame in decode_frames(open_picture(file.getvalue()), 0, "")])
+    assert np.array_equal(shown if shown.shape[3] == 3 else shown * (shown[..., 3:] > 0), frames[..., : shown.shape[3]])
+    assert shown.shape[3] == 4 or indices.all()

@@ -1,28 +1,28 @@
-"""GIF. The frames wait in a temporary file, as libvips takes an animation as one tall picture."""
+"""GIF. Frames are coded on all cores, each with a palette of its own, and joined."""
 
-import os
 import re
 import struct
 from collections.abc import Iterator
-from itertools import pairwise
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import BinaryIO
+from functools import reduce
+from itertools import chain, pairwise
+from typing import BinaryIO, NamedTuple
 
-import pyvips
+import numpy as np
 
 from himamba_cli.pictures import pixels
 from himamba_cli.pictures.formats import GIF
 from himamba_cli.pictures.metadata import COMMENT
 from himamba_cli.pictures.metadata.colour import Colour
 from himamba_cli.pictures.metadata.text import text_of
-from himamba_cli.pictures.output import Output
+from himamba_cli.pictures.output import Output, in_parallel
 from himamba_cli.pictures.picture import Data, Page, Picture, Source
 
 EXTENSION, IMAGE, TRAILER = 0x21, 0x2C, 0x3B
 BLOCK = re.compile(rb"\0*[\x21\x2c]")  # some writers end a block twice
 CONTROL, COMMENTARY, APPLICATION = 0xF9, 0xFE, 0xFF
-XMP = b"XMP DataXMP"
+KEEP, CLEAR, HAS_TRANSPARENCY = 4, 8, 1  # flags of a control block
+SPARE_COLOUR = 255  # libvips makes palettes of 255 colours at most
+LOOP, XMP = b"NETSCAPE2.0", b"XMP DataXMP"
 # XMP is stored without lengths. A decoder takes its letters for lengths, and wherever it lands here, is led to the end.
 LANDING = bytes([1, *range(255, -1, -1), 0])
 
@@ -71,7 +71,7 @@ def read(source: Source, data: Data) -> Picture:
             delay = 0
         elif label == COMMENTARY:
             page.metadata.texts.append((COMMENT, text_of(content)))
-        elif label == APPLICATION and content.startswith((b"NETSCAPE2.0\x01", b"ANIMEXTS1.0\x01")):
+        elif label == APPLICATION and content.startswith((LOOP + b"\x01", b"ANIMEXTS1.0\x01")):
             repeats = int.from_bytes(content[12:14], "little")
             page.plays = repeats + 1 if repeats else 0
         elif label == APPLICATION and content.startswith(XMP):
@@ -90,21 +90,52 @@ def read(source: Source, data: Data) -> Picture:
 
 def write(file: BinaryIO, output: Output) -> None:
     (page,), rows = output.pages, output.rows
-    (height, width), channels = page.size, rows.channels
-    with TemporaryDirectory(prefix="himamba-") as folder:
-        spool = Path(folder, "frames")
-        with spool.open("wb") as frames:
-            frames.writelines(band.tobytes() for band in rows.bands(height * page.frames))
-        image = pyvips.Image.rawload(os.fsencode(spool), width, height * page.frames, channels)
-        if pixels.has_alpha(image):
-            image = image[:-1].bandjoin(image[-1] > 127)
-        image = image.copy(interpretation="b-w" if channels < 3 else "srgb")
-        image.set_type(pyvips.GValue.array_int_type, "delay", [round(delay) for delay in page.delays or (0,)])
-        image.set_type(pyvips.GValue.gint_type, "loop", page.plays)
-        coded = image.gifsave_buffer(page_height=height, keep_duplicate_frames=True, interpalette_maxerror=0, effort=4)
-        del image  # Windows deletes no open file
-    file.write(coded[:-1])
+    frames = (rows.take(page.size[0]) for _ in range(page.frames))
+    for index, (coded, clears) in enumerate(in_parallel(encode, steps(frames))):
+        palette = coded[13 : 13 + palette_bytes(coded[10])]
+        found = {label: (content, coded[place]) for label, content, place in blocks(coded)}
+        control, image = found[CONTROL][0], found[IMAGE][1]
+        if index:
+            image = image[:9] + bytes([0x80 | coded[10] & 7]) + palette + image[10:]
+        else:
+            file.write(coded[:13] + palette)
+            if page.delays and page.plays != 1:
+                file.write(extension(APPLICATION, LOOP, struct.pack("<BH", 1, min(max(page.plays - 1, 0), 65535))))
+        # Decoders clear to an opaque background after a frame that names no transparent colour.
+        flags = CLEAR | HAS_TRANSPARENCY if clears else KEEP | control[0] & HAS_TRANSPARENCY
+        transparent = control[3] if control[0] & HAS_TRANSPARENCY else SPARE_COLOUR
+        delay = min(round(page.delays[index] / 10), 65535) if page.delays else 0
+        file.write(extension(CONTROL, struct.pack("<BHB", flags, delay, transparent)) + image)
     file.writelines(extension(COMMENTARY, text.encode()) for _, text in page.metadata.texts)
     if page.metadata.xmp:
         file.write(bytes([EXTENSION, APPLICATION, len(XMP)]) + XMP + page.metadata.xmp + LANDING)
     file.write(extension(APPLICATION, b"HIMAMBA 1.0", output.stamp) + bytes([TRAILER]))
+
+
+class Step(NamedTuple):
+    frame: np.ndarray
+    beneath: np.ndarray | None  # the frame before, if it stays on the canvas
+    clears: bool  # the canvas after it, since nothing else makes a pixel transparent again
+
+
+def steps(frames: Iterator[np.ndarray]) -> Iterator[Step]:
+    first, beneath = next(frames), None
+    for frame, following in pairwise(chain([first], frames, [first])):
+        clears = frame.shape[2] in (2, 4) and bool((is_opaque(frame) > is_opaque(following)).any())
+        yield Step(frame, beneath, clears)
+        beneath = None if clears else frame
+
+
+def is_opaque(frame: np.ndarray) -> np.ndarray:
+    return frame[..., -1] > 127 if frame.shape[2] in (2, 4) else np.ones(frame.shape[:2], bool)
+
+
+def encode(step: Step) -> tuple[bytes, bool]:
+    """A GIF of one frame. What stays as it was shows through, so that its dithering does not flicker."""
+    frame, drawn = step.frame, is_opaque(step.frame)
+    if step.beneath is not None:
+        changed = reduce(np.logical_or, np.moveaxis(frame != step.beneath, 2, 0))
+        changed[:, 1:-1] |= changed[:, :-2] & changed[:, 2:]  # a hole of one pixel costs more than its colour
+        drawn &= changed
+    layers = np.dstack([frame[..., : 1 if frame.shape[2] < 3 else 3], drawn * np.uint8(255)])
+    return pixels.from_array(layers).gifsave_buffer(effort=4), step.clears
