@@ -92,14 +92,21 @@ class Upscaler(Engine):
         size = Settings(scale=scale, width=width, height=height).size_for((images.shape[2], images.shape[3]))
         precise = pixels.dtype == torch.uint16 if precise is None else precise
 
-        def read(top: int, bottom: int) -> Tensor:
-            return images[0, :, top:bottom].float() / peak
+        layout = torch.channels_last if images.stride(1) == 1 else torch.contiguous_format
+
+        # Whole numbers are converted on the device, so that only they cross to it and back.
+        def as_floats(part: Tensor) -> Tensor:
+            return part if peak == 1 else part.to(self.device).float().div_(peak)
 
         def as_given(result: Tensor) -> Tensor:
-            return (result if peak == 1 else result.mul_(peak).round_()).to(pixels.device).to(pixels.dtype)
+            result = result if peak == 1 else result.mul_(peak).round_().to(pixels.dtype, memory_format=layout)
+            return result.to(pixels.device).to(pixels.dtype)
+
+        def read(top: int, bottom: int) -> Tensor:
+            return as_floats(images[0, :, top:bottom])
 
         if len(images) > 1:
-            return as_given(self.upscale(images.float() / peak, size, wrap=wrap, precise=precise))
+            return as_given(self.upscale(as_floats(images), size, wrap=wrap, precise=precise))
         # In floats, the whole of a large photograph's result is more than most GPUs hold.
         strips = self.strips(read, shape_of(images)[1:], size, wrap=wrap, precise=precise)
         return collected((as_given(strip[None]) for strip in strips), size[0])[(0,) * (4 - pixels.ndim)]

@@ -54,12 +54,13 @@ def trivial():
 def png():
     """Read and write 33 megapixels, with nothing between and then through the whole pipeline."""
     import imageio.v3 as imageio
+    import torch
 
     from himamba_cli.engine import Engine
     from himamba_cli.pictures.upscaling import upscale_file
 
     class Untouched:
-        fingerprint = ""
+        fingerprint, device = "", torch.device("cpu")
 
         def strips(self, read, shape, size, **options):
             return (read(top, min(top + 32, shape[1])) for top in range(0, shape[1], 32))
