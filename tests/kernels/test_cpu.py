@@ -1,16 +1,22 @@
+import copy
+import multiprocessing
 import os
+import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 from himamba_cli.kernels.cpu import CpuBackend
+from himamba_cli.kernels.cpu.ffn import STRIP
+from himamba_cli.kernels.cpu.memory import RECYCLED, new_tensor
 from himamba_cli.kernels.cpu.simd import AVX512
 from himamba_cli.kernels.layers import Fusion, GatedFFN, Mixer
 from himamba_cli.kernels.reference import REFERENCE
-from himamba_cli.models.himamba import DIRECTIONS
+from himamba_cli.models.himamba import DIRECTIONS, HiMamba, HiMambaConfig
 
 # Error over the largest value: float32 is limited by the cubic exp2, and bfloat16 has 8 bits.
 TOLERANCES = {True: 2e-3, False: 4e-2}
@@ -108,6 +114,93 @@ def test_stem_and_head(shape, scale):
 def test_scan(shape, direction):
     u, delta, A, B, C = leaves = leaf(*shape, 37), leaf(*shape, 37), leaf(37, 16), leaf(*shape, 16), leaf(*shape, 16)
     assert_agrees(lambda ops: ops.scan(u, (delta - 3).exp(), -A.exp(), B, C, direction), leaves, True)
+
+
+@pytest.mark.parametrize("width", [STRIP, STRIP + 1, 2 * STRIP + 50])
+def test_gated_ffn_leaves_no_seam_between_strips(width):
+    layer, x = shaken(GatedFFN(12, 10)), leaf(2, 3, width, 12)
+    assert_agrees(lambda ops: ops.gated_ffn(x, layer), [x], True)
+
+
+@pytest.mark.parametrize(("shape", "size"), list(zip([*SHAPES, (2, 130, 99)], (4, 1, 8, 4, 3), strict=True)))
+def test_regions(shape, size):
+    layer, x = nn.Linear(21, 9), leaf(*shape, 21)
+    assert_agrees(lambda ops: ops.regions(x, layer, size), [x, *layer.parameters()], True)
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-12, -1.0, 1e12])
+@torch.no_grad()
+def test_conv_with_every_term_alike_neither_overflows_nor_vanishes(value):
+    layer, x = nn.Conv2d(180, 4, 3, padding=1, bias=False), torch.full((1, 3, 9, 180), value)
+    layer.weight.fill_(0.37)
+    assert torch.allclose(CpuBackend().conv(x, layer), REFERENCE.conv(x, layer), rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@torch.no_grad()
+def test_conv_shows_a_broken_value_just_where_it_reaches(value):
+    layer, x = nn.Conv2d(20, 8, 3, padding=1), torch.randn(1, 5, 9, 20)
+    x[0, 2, 4, 7] = value
+    assert torch.equal(CpuBackend().conv(x, layer).isfinite(), REFERENCE.conv(x, layer).isfinite())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_no_change_to_any_parameter_goes_unseen(mode):
+    with mode():
+        network, kept = HiMamba(HiMambaConfig(channels=8, depths=(1,), scales=(2,))), CpuBackend()
+        image = torch.rand(1, 3, 9, 9)
+        before = network(image, 2, kept)
+        for name, parameter in network.named_parameters():
+            parameter.data += 0.3 * torch.randn_like(parameter)  # which torch does not count as a change
+            after = network(image, 2, kept)
+            assert torch.equal(after, network(image, 2, CpuBackend())) and not torch.equal(after, before), name
+            before = after
+
+
+@torch.no_grad()
+def test_one_mixer_serves_every_direction_in_turn():
+    layer, x, kept = Mixer(8, 4), torch.randn(1, 4, 5, 8), CpuBackend()
+    for direction in DIRECTIONS:
+        assert torch.equal(kept.mixer(x, layer, direction), CpuBackend().mixer(x, layer, direction))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda ops: pickle.loads(pickle.dumps(ops))])
+@torch.no_grad()
+def test_a_copy_of_the_backend_outlives_the_original(duplicate):
+    layer, x, ops = GatedFFN(8, 8), torch.randn(1, 4, 5, 8), CpuBackend()
+    expected, ops = ops.gated_ffn(x, layer), duplicate(ops)
+    CpuBackend().gated_ffn(x, GatedFFN(8, 8))  # takes the memory that the original held
+    assert torch.equal(ops.gated_ffn(x, layer), expected)
+
+
+def test_threads_may_share_a_backend_and_a_layer():
+    layer, x, ops = Mixer(16, 4), torch.randn(1, 40, 45, 16), CpuBackend()
+    mix = torch.no_grad()(lambda direction: ops.mixer(x, layer, direction))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(mix, DIRECTIONS * 8))
+    assert all(map(torch.equal, results, [mix(direction) for direction in DIRECTIONS] * 8))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@torch.no_grad()
+def test_a_forked_process_gets_threads_of_its_own():
+    layer, x, ops = GatedFFN(8, 8), torch.randn(1, 40, 45, 8), CpuBackend()
+    expected = ops.gated_ffn(x, layer)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(not torch.equal(ops.gated_ffn(x, layer), expected)), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_memory_is_used_again_only_once_no_view_of_it_is_left():
+    view = new_tensor(RECYCLED.start).numpy()[:1]
+    address = view.ctypes.data
+    others = [new_tensor(RECYCLED.start) for _ in range(5)]
+    assert address not in [x.data_ptr() for x in others]
+    del view
+    assert address in [x.data_ptr() for x in [new_tensor(RECYCLED.start) for _ in range(5)]]
 
 
 def test_a_mixer_with_far_more_states_than_channels():

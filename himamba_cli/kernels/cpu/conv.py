@@ -1,13 +1,15 @@
 """The dense 3x3 convolution: three products a line, each over three neighbouring pixels that lie side by side."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul
+from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul_and_fetch
 from himamba_cli.kernels.cpu.memory import Memory, bands, grid, in_parallel, new_tensor
-from himamba_cli.kernels.cpu.rows import Grid, Rows, columns, line_of, part, slot
+from himamba_cli.kernels.cpu.operation import run
+from himamba_cli.kernels.cpu.rows import NO_GRID, Grid, Rows, columns, line_of, part, slot
 from himamba_cli.kernels.cpu.simd import kernel, step
 from himamba_cli.kernels.cpu.steps import SEGMENT, add_scaled, add_sums, clear, copy
 
@@ -36,7 +38,7 @@ def _triples(ring: Rows, line: int, first: int, count: int) -> Rows:
 
 @kernel
 def _forward(x: Grid, residual: Grid, y: Grid, w: tuple[Rows, ...], s: Scratch, start: int, stop: int) -> None:
-    """`w`: a matrix for each row of the kernel, the bias, and the residual's factor, which is empty without one."""
+    """`w`: a matrix for each row of the kernel, the bias, and ones. `residual` may have no lines."""
     split = y.lines // x.lines
     for index in range(start, stop):
         image, line = divmod(index, x.lines)
@@ -44,9 +46,13 @@ def _forward(x: Grid, residual: Grid, y: Grid, w: tuple[Rows, ...], s: Scratch, 
         for first in range(0, x.length, SEGMENT):
             count = min(SEGMENT, x.length - first)
             result = part(s.result, 0, count)
+            ahead = line_of(x, image, line + 2), line_of(residual, image, line), line_of(y, image, line * split)
             for row in range(3):
-                matmul(_triples(s.ring, line + row - 1, first, count), w[row], result if row else w[3], result, s.spare)
-            if w[4].width:
+                triples = _triples(s.ring, line + row - 1, first, count)
+                matmul_and_fetch(
+                    triples, w[row], result if row else w[3], result, s.spare, part(ahead[row], first, count)
+                )
+            if residual.lines:
                 add_scaled(result, part(line_of(residual, image, line), first, count), w[4], result)
             for row in range(split):
                 copy(
@@ -66,14 +72,14 @@ def _weights_backward(x: Grid, dy: Grid, d: tuple[Rows, ...], s: Scratch, half: 
             add_outer_products(_triples(s.ring, line + row - 1, 0, x.length), s.result, d[row], s.spare, half)
 
 
-def _scratch(memory: Memory, x: Tensor, outputs: int, run: int) -> Scratch:
+def _scratch(memory: Memory, x: Tensor, outputs: int, pixels: int) -> Scratch:
     channels = x.shape[3]
     ring = memory.ring(x.shape[2], channels)._replace(stride=channels)
-    return Scratch(ring, memory.rows(run, outputs), memory.rows(run, 3 * channels + outputs + 64))
+    return Scratch(ring, memory.rows(pixels, outputs), memory.rows(pixels, 3 * channels + outputs + 64))
 
 
 class Convolution:
-    """Takes the features, a residual or None, a (3, 3, in, out) kernel and the bias.
+    """Takes the features and a residual or None. Its weights are a (3, 3, in, out) kernel and the bias.
 
     With `split`, each pixel's outputs are dealt to that many lines, which is most of a pixel shuffle.
     """
@@ -82,27 +88,26 @@ class Convolution:
         """`exact` keeps the forward pass in float32."""
         self.half, self.split, self.exact, self.input_gradient = half, split, exact, input_gradient
 
-    def forward(self, recording: bool, x: Tensor, residual: Tensor | None, taps: Tensor, bias: Tensor) -> Tensor:
-        memory, (batch, height, width, _), outputs = Memory(), x.shape, len(bias)
+    def pack(self, memory: Memory, weights: Sequence[Tensor]) -> tuple[Rows, ...]:
+        taps, bias = weights
+        matrices = (memory.holding(row, self.half and not self.exact) for row in taps.flatten(1, 2))
+        return *matrices, memory.holding(bias), memory.holding(torch.ones_like(bias))
+
+    def forward(self, w: tuple[Rows, ...], recording: bool, x: Tensor, residual: Tensor | None) -> Tensor:
+        memory, (batch, height, width, _), outputs = Memory(), x.shape, w[3].width
         y = new_tensor(batch, height * self.split, width, outputs // self.split)
-        factor = torch.ones(0 if residual is None else outputs)
-        w = (
-            *(memory.holding(row, self.half and not self.exact) for row in taps.flatten(1, 2)),
-            memory.holding(bias),
-            memory.holding(factor),
-        )
-        grids = grid(x), grid(x if residual is None else residual), grid(y)
+        grids = grid(x), NO_GRID if residual is None else grid(residual), grid(y)
         shares = bands(batch * height, batch * height * width)
         in_parallel(_forward, [(*grids, w, _scratch(memory, x, outputs, SEGMENT), *band) for band in shares])
         return y
 
     def backward(
-        self, dy: Tensor, x: Tensor, residual: Tensor | None, taps: Tensor, bias: Tensor
+        self, w: tuple[Rows, ...], weights: Sequence[Tensor], dy: Tensor, x: Tensor, residual: Tensor | None
     ) -> list[Tensor | None]:
-        memory, (batch, height, width, channels), dx = Memory(), x.shape, None
+        memory, (batch, height, width, channels), dx, (taps, bias) = Memory(), x.shape, None, weights
         dy = dy.unflatten(1, (height, self.split)).transpose(2, 3).flatten(3).contiguous()
         if self.input_gradient:
-            dx = Convolution(self.half).forward(False, dy, None, taps.flip(0, 1).mT, bias.new_zeros(channels))
+            dx = run(Convolution(self.half), (dy, None), (taps.flip(0, 1).mT, bias.new_zeros(channels)))
         weights = (*taps.flatten(1, 2), bias)
         calls = [
             (

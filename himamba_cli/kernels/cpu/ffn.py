@@ -1,5 +1,6 @@
 """The gated FFN as one kernel each way."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,11 +16,13 @@ from himamba_cli.kernels.cpu.front import (
     widen,
     widen_backward,
 )
-from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul
+from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul, matmul_and_fetch
 from himamba_cli.kernels.cpu.memory import Memory, bands, grid, in_parallel, new_tensor
-from himamba_cli.kernels.cpu.rows import Grid, Rows, columns, line_of, part, slot
+from himamba_cli.kernels.cpu.rows import Grid, Rows, columns, line_of, part, slot, strip
 from himamba_cli.kernels.cpu.simd import kernel, step
-from himamba_cli.kernels.cpu.steps import SEGMENT, add_scaled, clear, copy, depthwise, multiply, prefetch
+from himamba_cli.kernels.cpu.steps import SEGMENT, add_scaled, clear, copy, depthwise, multiply
+
+STRIP = 3 * SEGMENT - 2  # with a pixel on each side, three projected lines of this length stay in cache
 
 
 class Scratch(NamedTuple):
@@ -38,20 +41,19 @@ def _gate(line: int, first: int, count: int, w: Front, f: FrontScratch, s: Scrat
 
 @kernel
 def _forward(x: Grid, y: Grid, w: Front, out: Rows, f: FrontScratch, s: Scratch, start: int, stop: int) -> None:
-    for index in range(start, stop):
-        image, line = divmod(index, x.lines)
-        for needed in range(line - 1 if index == start or line == 0 else line + 1, line + 2):
-            widen(x, image, needed, w, f)
-        for first in range(0, x.length, SEGMENT):
-            count = min(SEGMENT, x.length - first)
-            prefetch(part(line_of(y, image, line), first, count))
-            matmul(_gate(line, first, count, w, f, s), out, f.zero, s.result, f.spare)
-            add_scaled(
-                s.result,
-                part(line_of(x, image, line), first, count),
-                w.skip,
-                part(line_of(y, image, line), first, count),
-            )
+    for left in range(0, x.length, STRIP):
+        right, margin = min(left + STRIP, x.length), min(left, 1)
+        seen = strip(x, left - margin, min(right + 1, x.length) - left + margin)
+        for index in range(start, stop):
+            image, line = divmod(index, x.lines)
+            for needed in range(line - 1 if index == start or line == 0 else line + 1, line + 2):
+                widen(seen, image, needed, w, f)
+            for first in range(left, right, SEGMENT):
+                count = min(SEGMENT, right - first)
+                before, after = part(line_of(x, image, line), first, count), part(line_of(y, image, line), first, count)
+                gated = _gate(line, first - left + margin, count, w, f, s)
+                matmul_and_fetch(gated, out, f.zero, s.result, f.spare, after)
+                add_scaled(s.result, before, w.skip, after)
 
 
 @kernel
@@ -89,7 +91,7 @@ def _backward(
 
 
 class FusedFFN:
-    """Takes the features, the fields of `Front`, and the output matrix. Matrices are (in, out)."""
+    """Takes the features. Its weights are the fields of `Front` and the output matrix. Matrices are (in, out)."""
 
     def __init__(self, half: bool):
         self.half = half
@@ -98,19 +100,18 @@ class FusedFFN:
         widths = w.into.width, w.into.width // 2, w.norm.width
         return front_scratch(memory, w, length, run), Scratch(*(memory.rows(run, width) for width in widths))
 
-    def forward(self, recording: bool, x: Tensor, *weights: Tensor) -> Tensor:
-        memory, y = Memory(), new_tensor(*x.shape)
-        w, out = front_weights(memory, weights, self.half), memory.holding(weights[-1], self.half)
-        shares = bands(x.shape[:2].numel(), x.shape[:3].numel())
-        in_parallel(
-            _forward,
-            [(grid(x), grid(y), w, out, *self._scratch(memory, w, x.shape[2], SEGMENT), *band) for band in shares],
-        )
+    def pack(self, memory: Memory, weights: Sequence[Tensor]) -> tuple[Front, Rows]:
+        return front_weights(memory, weights, self.half), memory.holding(weights[-1], self.half)
+
+    def forward(self, packed: tuple[Front, Rows], recording: bool, x: Tensor) -> Tensor:
+        memory, y, length = Memory(), new_tensor(*x.shape), min(x.shape[2], STRIP + 2)
+        common, shares = (grid(x), grid(y), *packed), bands(x.shape[:2].numel(), x.shape[:3].numel())
+        in_parallel(_forward, [(*common, *self._scratch(memory, packed[0], length, SEGMENT), *band) for band in shares])
         return y
 
-    def backward(self, dy: Tensor, x: Tensor, *weights: Tensor) -> list[Tensor]:
+    def backward(self, packed: tuple[Front, Rows], weights: Sequence[Tensor], dy: Tensor, x: Tensor) -> list[Tensor]:
         memory, dx, length = Memory(), new_tensor(*x.shape), x.shape[2]
-        w, out_back = front_weights(memory, weights, self.half), memory.holding(weights[-1].T, self.half)
+        w, out_back = packed[0], memory.holding(weights[-1].T, self.half)
         grids, calls, gradients = (grid(x), grid(dy), grid(dx)), [], []
         for band in bands(len(x), x.shape[:3].numel()):
             d, b = memory.gradients(weights), front_backward_scratch(memory, weights, length, self.half)

@@ -1,10 +1,11 @@
 """How both the mixer and the FFN begin: a norm, a projection and a depthwise 3x3, streamed line by line."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul
+from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul, matmul_and_fetch
 from himamba_cli.kernels.cpu.memory import Memory
 from himamba_cli.kernels.cpu.rows import Grid, Rows, line_of, part, slot
 from himamba_cli.kernels.cpu.simd import step
@@ -18,7 +19,6 @@ from himamba_cli.kernels.cpu.steps import (
     depthwise_taps_backward,
     normalise,
     normalise_backward,
-    prefetch,
 )
 
 
@@ -50,7 +50,7 @@ class FrontBackward(NamedTuple):
     d_wide: Rows
 
 
-def front_weights(memory: Memory, weights: tuple[Tensor, ...], half: bool) -> Front:
+def front_weights(memory: Memory, weights: Sequence[Tensor], half: bool) -> Front:
     return Front(
         *(memory.holding(weight, half and name == "into") for name, weight in zip(Front._fields, weights, strict=False))
     )
@@ -68,7 +68,7 @@ def front_scratch(memory: Memory, front: Front, length: int, run: int, later: in
     )
 
 
-def front_backward_scratch(memory: Memory, weights: tuple[Tensor, ...], length: int, half: bool) -> FrontBackward:
+def front_backward_scratch(memory: Memory, weights: Sequence[Tensor], length: int, half: bool) -> FrontBackward:
     into, taps = weights[1], weights[3]
     channels, wide = into.shape
     turned = memory.holding(into.T, half), memory.holding(taps.flip(0))
@@ -86,8 +86,9 @@ def widen(x: Grid, image: int, line: int, w: Front, s: FrontScratch) -> None:
         count = min(SEGMENT, x.length - first)
         normal = part(slot(s.normal, line), first, count)
         normalise(part(line_of(x, image, line), first, count), w.norm, normal)
-        prefetch(part(line_of(x, image, line + 1), first, count))
-        matmul(normal, w.into, w.into_bias, part(wide, first + 1, count), s.spare)
+        following = first + count < x.length
+        ahead = part(line_of(x, image, line + 1 - following), (first + count) * following, SEGMENT)
+        matmul_and_fetch(normal, w.into, w.into_bias, part(wide, first + 1, count), s.spare, ahead)
     clear(part(wide, x.length + 1, 1))
 
 

@@ -1,9 +1,12 @@
-"""Matrix products on rows that are already in cache, in float32 or with bfloat16 factors.
+"""Matrix products on rows that are already in cache, in float32 or with 16-bit factors: bfloat16 or int16.
 
-A bfloat16 matrix holds two of its rows in each 32-bit row, so it has half as many as its left factor has columns.
+A 16-bit matrix holds two of its rows in each 32-bit row, so it has half as many as its left factor has columns.
+For int16, each row on the left and each column on the right is scaled to the length `FULL`, so that no sum can
+overflow, and the value of its unit is stored just past its end.
 Results are written `TILE` rows at a time: buffers have that many to spare.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,26 +14,46 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from himamba_cli.kernels.cpu.rows import Rows, columns, load, part, pointer, store
+from himamba_cli.kernels.cpu.rows import (
+    NO_ROWS,
+    Rows,
+    columns,
+    load,
+    load_edge,
+    load_one,
+    on_stack,
+    part,
+    pointer,
+    store,
+    store_one,
+    totals,
+    touch,
+)
 from himamba_cli.kernels.cpu.simd import (
     AVX512,
     BFLOAT16,
     F32,
     FLOATS,
     I32,
+    INT16,
+    INTEGERS,
     LANES,
     VECTOR,
+    Vector,
     broadcast,
     call,
     intrinsic,
     kernel,
     splat,
+    square_root,
     step,
 )
 
 TILE = 6
 PANEL = 4 if AVX512 else 2  # vectors across a tile: as many as leave the tile in registers
+FULL = 32000.0
 I64 = ir.IntType(64)
+SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
 class _BFloat(ir.Type):
@@ -50,28 +73,44 @@ PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
 def _multiply_add(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Value, half: bool) -> ir.Value:
     if not half:
         return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, sums)
-    pairs = (builder.bitcast(factor, PAIRS) for factor in (a, b))
-    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
+    if BFLOAT16:
+        pairs = (builder.bitcast(factor, PAIRS) for factor in (a, b))
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
+    name = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
+    return builder.add(sums, call(builder, name, INTEGERS, builder.bitcast(a, SHORTS), builder.bitcast(b, SHORTS)))
 
 
 def _build_tile(builder: ir.IRBuilder, args: list[ir.Value], vectors: int, half: bool) -> None:
     a, a_step, b, start, out = args[:5]
+    depth, scaled = builder.extract_value(b, 2), half and INT16
     cells = [(I64(row), I64(vector * LANES)) for row in range(TILE) for vector in range(vectors)]
-    sums = [cgutils.alloca_once_value(builder, builder.load(pointer(builder, start, *at), align=4)) for at in cells]
-    with cgutils.for_range(builder, builder.extract_value(b, 2)) as loop:
-        right = [builder.load(pointer(builder, b, loop.index, column), align=4) for _, column in cells[:vectors]]
+
+    def read(x: ir.Value, row: ir.Value, column: ir.Value) -> ir.Value:
+        return builder.load(pointer(builder, x, row, column), align=4)
+
+    def factors(k: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
+        rights = [read(b, k, column) for _, column in cells[:vectors]]
         for row in range(TILE):
-            left = broadcast(builder, builder.load(pointer(builder, a, I64(row), builder.mul(loop.index, a_step), F32)))
-            for cell, factor in zip(sums[row * vectors :], right, strict=False):
-                builder.store(_multiply_add(builder, builder.load(cell), left, factor, half), cell)
+            left = broadcast(builder, builder.load(pointer(builder, a, I64(row), builder.mul(k, a_step), F32)))
+            yield from ((left, right) for right in rights)
+
+    sums = [cgutils.alloca_once_value(builder, INTEGERS(None) if scaled else read(start, *at)) for at in cells]
+    with cgutils.for_range(builder, depth) as loop:
+        for cell, pair in zip(sums, factors(loop.index), strict=True):
+            builder.store(_multiply_add(builder, builder.load(cell), *pair, half), cell)
+    units = factors(depth)
     for cell, at in zip(sums, cells, strict=True):
-        builder.store(builder.load(cell), pointer(builder, out, *at), align=4)
+        result = builder.load(cell)
+        if scaled:
+            result, unit = builder.sitofp(result, FLOATS), builder.fmul(*next(units))
+            result = _multiply_add(builder, read(start, *at), result, unit, False)
+        builder.store(result, pointer(builder, out, *at), align=4)
 
 
 @intrinsic
 def _tile(_: Any, a: Any, a_step: Any, b: Any, start: Any, out: Any, vectors: Any, half: Any) -> Any:
     def build(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> None:
-        for in_pairs in range(1 + BFLOAT16):
+        for in_pairs in range(1 + (BFLOAT16 or INT16)):
             for count in range(1, PANEL + 1):
                 wanted = builder.icmp_signed("==", args[5], I64(count))
                 with builder.if_then(builder.and_(wanted, builder.icmp_signed("==", args[6], I64(in_pairs)))):
@@ -81,14 +120,15 @@ def _tile(_: Any, a: Any, a_step: Any, b: Any, start: Any, out: Any, vectors: An
 
 
 def _rounding(order: list[int]) -> Any:
-    """Two vectors as one of bfloat16, with their 32 values in `order`."""
+    """Two vectors as one of 16-bit numbers, with their values in `order`."""
 
     def build(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
-        if not BFLOAT16:
-            return args[0]
-        both = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", PAIRS, args[1], args[0])
-        halves = builder.bitcast(both, ir.VectorType(ir.IntType(16), 2 * LANES))
-        return builder.bitcast(builder.shuffle_vector(halves, halves, ir.VectorType(I32, 2 * LANES)(order)), FLOATS)
+        if BFLOAT16:
+            halves = [call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", PAIRS, args[1], args[0])] * 2
+        else:  # adding this leaves the nearest whole number in the low half of a float
+            halves = [builder.fadd(x, FLOATS(1.5 * 2**23), flags=("contract",)) for x in args]
+        picks = ir.VectorType(I32, 2 * LANES)([index if BFLOAT16 else 2 * index for index in order])
+        return builder.bitcast(builder.shuffle_vector(*(builder.bitcast(x, SHORTS) for x in halves), picks), FLOATS)
 
     return intrinsic(lambda _, a, b: (VECTOR(VECTOR, VECTOR), build))
 
@@ -98,14 +138,29 @@ _interleaved = _rounding([lane + second for lane in range(LANES) for second in (
 
 
 @step
-def _product(a: Rows, a_step: int, b: Rows, start: Rows, out: Rows, half: bool) -> None:
+def _prefetch(x: Rows) -> None:
+    for i in range(x.height):
+        for c in range(0, x.width, 16):
+            touch(x, i, c)
+        touch(x, i, x.width - 1)  # a pixel seldom starts where a cache line does
+
+
+@step
+def _product(a: Rows, a_step: int, b: Rows, start: Rows, out: Rows, half: bool, ahead: Rows) -> None:
     left, column = (b.width + LANES - 1) // LANES, 0
     while left:
         vectors = min(left, PANEL) if left != PANEL + 1 else (left + 1) // 2  # a lone vector would be slow
         panel, begin, target = columns(b, column, 0), columns(start, column, 0), columns(out, column, 0)
         for row in range(0, a.height, TILE):
+            if not column:
+                _prefetch(part(ahead, row, min(TILE, ahead.height - row)))
             _tile(part(a, row, 0), a_step, panel, part(begin, row, 0), part(target, row, 0), vectors, half)
         left, column = left - vectors, column + vectors * LANES
+
+
+@step
+def _unit(squares: Vector) -> Vector:
+    return square_root(squares + 1e-30) * (1 / FULL)
 
 
 @step
@@ -119,28 +174,64 @@ def _pair_rows(x: Rows, address: int) -> Rows:
 
 
 @step
+def _pair_columns(x: Rows, address: int) -> Rows:
+    width, lengths = (x.width + 1) // 2, on_stack()
+    pairs = Rows(address, (width + INT16 + LANES - 1) // LANES * LANES, x.height, width)
+    for first in range(0, x.height, LANES):
+        run, out = part(x, first, min(LANES, x.height - first)), part(pairs, first, 0)
+        if INT16:
+            for i in range(run.height):
+                squares = splat(0)
+                for c in range(0, x.width, LANES):
+                    value = load_edge(run, i, c)
+                    squares += value * value
+                store(lengths, i, 0, squares)
+            unit = _unit(totals(lengths, 0, 0))
+            store(lengths, 0, 0, unit)
+            store(lengths, 1, 0, 1.0 / unit)
+        for i in range(run.height):
+            scale = splat(load_one(lengths, 1, i) if INT16 else 1)
+            for c in range(0, width, LANES):
+                store(out, i, c, _side_by_side(load(run, i, 2 * c) * scale, load(run, i, 2 * c + LANES) * scale))
+            if INT16:
+                store_one(out, i, width, load_one(lengths, 0, i))
+    return pairs
+
+
+@step
+def matmul_and_fetch(a: Rows, matrix: Rows, start: Rows, out: Rows, spare: Rows, ahead: Rows) -> None:
+    """Also brings `ahead` into cache, a little with each tile: the processor drops requests that come all at once."""
+    half = matrix.height < a.width
+    _product(_pair_columns(a, spare.address) if half else a, np.int64(1), matrix, start, out, half, ahead)
+
+
+@step
 def matmul(a: Rows, matrix: Rows, start: Rows, out: Rows, spare: Rows) -> None:
     """out = start + a @ matrix. A `start` with stride 0 is a bias, and `out` itself accumulates."""
-    half = matrix.height < a.width
-    if half:
-        rounded = Rows(spare.address, (matrix.height + LANES - 1) // LANES * LANES, a.height, matrix.height)
-        for i in range(a.height):
-            for c in range(0, matrix.height, LANES):
-                store(rounded, i, c, _side_by_side(load(a, i, 2 * c), load(a, i, 2 * c + LANES)))
-        a = rounded
-    _product(a, np.int64(1), matrix, start, out, half)
+    matmul_and_fetch(a, matrix, start, out, spare, NO_ROWS)
 
 
 @step
 def add_outer_products(a: Rows, b: Rows, out: Rows, spare: Rows, half: bool) -> None:
     """out += a.T @ b: the gradient of a matrix."""
+    half = half and BFLOAT16
     if half:
         a = _pair_rows(a, spare.address)
         b = _pair_rows(b, a.address + a.height * a.stride)
-    _product(Rows(a.address, 1, a.width, a.height), a.stride, b, out, out, half)
+    _product(Rows(a.address, 1, a.width, a.height), a.stride, b, out, out, half, NO_ROWS)
 
 
 @kernel
 def round_matrix(matrix: Rows) -> None:
-    """To bfloat16, in place."""
-    _pair_rows(columns(matrix, 0, matrix.stride), matrix.address)
+    """To 16 bits, in place. The row after the last must be there to spare."""
+    if INT16:
+        for c in range(0, matrix.width, LANES):
+            squares = splat(0)
+            for i in range(matrix.height):
+                squares += load(matrix, i, c) * load(matrix, i, c)
+            store(matrix, matrix.height, c, _unit(squares))
+            for i in range(matrix.height):
+                store(matrix, i, c, load(matrix, i, c) / _unit(squares))
+    pairs = _pair_rows(columns(matrix, 0, matrix.stride), matrix.address)
+    for c in range(0, matrix.width, LANES):
+        store(pairs, pairs.height, c, load(matrix, matrix.height, c))

@@ -1,11 +1,15 @@
 """From tensors to the views that kernels take, and the threads and autograd function that run kernels."""
 
+import math
 import os
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,54 +20,78 @@ from himamba_cli.kernels.cpu.rows import Grid, Rows
 from himamba_cli.kernels.cpu.simd import LANES
 from himamba_cli.kernels.layers import Direction
 
+BLOCK = 2**14  # floats taken ahead of need, which serve the small buffers that follow
+RECYCLED = range(2**18, 2**24)  # floats
+_freed: deque[np.ndarray] = deque(maxlen=4)
+
 
 def dense(x: Tensor) -> Tensor:
     return x.float().contiguous()
 
 
 def new_tensor(*shape: int) -> Tensor:
-    """NumPy asks for huge pages; with torch's small ones, page faults take as long as a kernel."""
-    return torch.from_numpy(np.empty(shape, np.float32))
+    """Page faults can take as long as a kernel. So NumPy asks for huge pages, and large blocks are used again."""
+    size = math.prod(shape)
+    if size not in RECYCLED:
+        return torch.from_numpy(np.empty(shape, np.float32))
+    for _ in range(len(_freed)):
+        with suppress(IndexError):  # another thread took the last
+            block = _freed.popleft()
+            if block.size >= 2 * size:
+                _freed.append(block)
+            elif block.size >= size:
+                break
+    else:
+        block = np.empty(size, np.float32)
+    array = block[:size].reshape(shape)
+    weakref.finalize(array, _freed.append, block)
+    return torch.from_numpy(array)
 
 
 def grid(x: Tensor, direction: Direction = Direction()) -> Grid:  # noqa: B008
     """A view of (batch, height, width, channels), which the caller keeps alive."""
-    assert x.dtype == torch.float32 and x.is_cpu and (x.stride(3) == 1 or x.shape[3] == 1)
+    shape, strides = x.shape, x.stride()
+    assert x.dtype == torch.float32 and x.is_cpu and (strides[3] == 1 or shape[3] == 1)
     across, along = (2, 1) if direction.columns else (1, 2)
-    address, line_stride, pixel_stride = x.data_ptr() // 4, x.stride(across), x.stride(along)
+    address, line_stride, pixel_stride = x.data_ptr() // 4, strides[across], strides[along]
     if direction.backwards:
-        address += (x.shape[across] - 1) * line_stride + (x.shape[along] - 1) * pixel_stride
+        address += (shape[across] - 1) * line_stride + (shape[along] - 1) * pixel_stride
         line_stride, pixel_stride = -line_stride, -pixel_stride
-    return Grid(address, x.stride(0), line_stride, pixel_stride, x.shape[across], x.shape[along], x.shape[3])
+    return Grid(address, strides[0], line_stride, pixel_stride, shape[across], shape[along], shape[3])
 
 
 class Memory:
     """Owns the buffers behind the `Rows` that it hands out: zeroed, aligned, and padded to whole vectors and tiles."""
 
     def __init__(self) -> None:
-        self._arrays: dict[int, np.ndarray] = {}
+        self._blocks: dict[int, np.ndarray] = {}  # by address
+        self._next = self._end = 0
 
     def rows(self, height: int, width: int) -> Rows:
         vectors = -(-width // LANES)
         stride = (vectors + (vectors % 4 == 0)) * LANES  # a stride of 2**n would crowd a column into few cache sets
-        block = np.zeros((height + TILE) * stride + 3 * LANES, np.float32)
-        address = block.ctypes.data // 4
-        gap = -address % LANES
-        self._arrays[address + gap] = block[gap : gap + height * stride].reshape(height, stride)[:, :width]
-        return Rows(address + gap, stride, height, width)
+        size = (height + TILE) * stride + 2 * LANES
+        if self._next + size > self._end:
+            block = np.zeros(size + BLOCK, np.float32)
+            address = block.ctypes.data // 4
+            self._blocks[address], self._next, self._end = block, address + -address % 16, address + block.size
+        self._next += size
+        return Rows(self._next - size, stride, height, width)
 
     def ring(self, length: int, width: int) -> Rows:
         return self.rows(3 * (length + 2 + TILE), width)
 
     def bias(self, width: int) -> Rows:
         """One row of zeros, repeated."""
-        return self.rows(1, width)._replace(stride=0)
+        return Rows(self.rows(1, width).address, 0, 1, width)
 
     def array(self, rows: Rows) -> np.ndarray:
-        return self._arrays[rows.address]
+        start = max(address for address in self._blocks if address <= rows.address)
+        shape, strides = (rows.height, rows.width), (4 * rows.stride, 4)
+        return np.ndarray(shape, np.float32, self._blocks[start].data, 4 * (rows.address - start), strides)
 
     def holding(self, values: Tensor, half: bool = False) -> Rows:
-        """A copy of a matrix, in bfloat16 if `half`, or of a vector, which repeats as rows."""
+        """A copy of a matrix, in 16 bits if `half`, or of a vector, which repeats as rows."""
         array = values.detach().numpy()
         rows = self.bias(len(array)) if array.ndim == 1 else self.rows(*array.shape)
         self.array(rows)[:] = array
@@ -106,28 +134,3 @@ def in_parallel(kernel: Callable[..., None], calls: Sequence[tuple[Any, ...]]) -
     except BaseException:
         wait(others)  # even after Ctrl-C: they write to memory that the caller is about to free
         raise
-
-
-class Operation(Protocol):
-    def forward(self, recording: bool, /, *inputs: Any) -> Tensor: ...
-
-    def backward(self, d_out: Tensor, /, *inputs: Any) -> Sequence[Tensor | None]: ...
-
-
-class _Differentiated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operation: Operation, *inputs: Tensor) -> Tensor:
-        ctx.operation = operation
-        ctx.save_for_backward(*inputs)
-        return operation.forward(True, *inputs)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.operation.backward(dense(d_out), *ctx.saved_tensors)
-
-
-def run(operation: Operation, *inputs: Tensor | None) -> Tensor:
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
-        return _Differentiated.apply(operation, *inputs)
-    return operation.forward(False, *inputs)

@@ -1,10 +1,12 @@
 """The mixer, with its fusion and skip, as one kernel each way.
 
 Threads share out lines. A thread that starts inside a picture needs the state that enters its first line, so a first
-pass sums up the lines before it, each from a zero state, going back only as far as the slowest state remembers.
+pass sums up the lines before it, each from a zero state, going back until even the slowest state has faded. Lines
+beyond those are taken to repeat them.
 The backward pass keeps nothing but the state that enters each line, and computes the rest again.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -21,11 +23,24 @@ from himamba_cli.kernels.cpu.front import (
     widen,
     widen_backward,
 )
-from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul
+from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul, matmul_and_fetch
 from himamba_cli.kernels.cpu.memory import Memory, bands, grid, in_parallel, new_tensor
-from himamba_cli.kernels.cpu.rows import Grid, Rows, columns, line_of, load, load_edge, load_one, part, slot, store
+from himamba_cli.kernels.cpu.rows import (
+    NO_GRID,
+    NO_ROWS,
+    Grid,
+    Rows,
+    columns,
+    line_of,
+    load,
+    load_edge,
+    load_one,
+    part,
+    slot,
+    store,
+)
 from himamba_cli.kernels.cpu.scan import ScanGradients, recur, recur_backward
-from himamba_cli.kernels.cpu.simd import LANES, exp2, kernel, step
+from himamba_cli.kernels.cpu.simd import LANES, decayed, kernel, step
 from himamba_cli.kernels.cpu.steps import (
     SEGMENT,
     add,
@@ -38,7 +53,6 @@ from himamba_cli.kernels.cpu.steps import (
     multiply,
     normalise,
     normalise_backward,
-    prefetch,
     silu,
     silu_backward,
     soften,
@@ -47,8 +61,8 @@ from himamba_cli.kernels.cpu.steps import (
 from himamba_cli.kernels.layers import Direction
 
 FRONT = len(Front._fields)
-FORGOTTEN = {True: 3.0, False: 12.0}  # halvings after which a state is lost in the noise, with bfloat16 and without
-MATRICES = ("select", "gate", "out")  # those worth bfloat16
+FORGOTTEN = {True: 2.0, False: 6.0}  # halvings of the slowest state that hide a wrong guess, with 16 bits and without
+MATRICES = ("select", "gate", "out")  # those worth 16 bits
 
 
 class Core(NamedTuple):
@@ -107,9 +121,9 @@ def _scan(line: int, first: int, count: int, v: Front, w: Core, f: FrontScratch,
 
 
 @step
-def _gate(line: int, first: int, count: int, w: Core, f: FrontScratch, s: Scratch) -> Rows:
+def _gate(line: int, first: int, count: int, w: Core, f: FrontScratch, s: Scratch, ahead: Rows) -> Rows:
     normalise(part(s.y, 0, count), w.norm, s.normal_y)
-    matmul(part(slot(f.normal, line), first, count), w.gate, f.zero, s.raw_gate, f.spare)
+    matmul_and_fetch(part(slot(f.normal, line), first, count), w.gate, f.zero, s.raw_gate, f.spare, ahead)
     silu(part(s.raw_gate, 0, count), s.gate)
     multiply(part(s.gate, 0, count), s.normal_y, s.gated)
     return part(s.gated, 0, count)
@@ -155,31 +169,33 @@ def _forward(
             clear(s.states)
         if fresh and not forgotten:
             for earlier in range(index - line, index):
-                _follow(part(summaries, earlier * (count + 1), count + 1), w.rates, s.states)
+                _follow(_summary(summaries, earlier, count), w.rates, s.states)
         if entering.height:
             copy(s.states, part(entering, index * count, count))
-        summary = part(summaries, index * (count + 1), count + 1)
+        summary = _summary(summaries, index, count)
         for first in range(0, x.length, SEGMENT):
             pixels = min(SEGMENT, x.length - first)
             _scan(line, first, pixels, v, w, f, s, False)
             if forgotten:
                 add_sums(part(s.delta, 0, pixels), part(summary, count, 1))
                 continue
-            prefetch(part(line_of(y, image, line), first, pixels))
-            matmul(_gate(line, first, pixels, w, f, s), w.out, f.zero, s.result, f.spare)
+            before, after = part(line_of(x, image, line), first, pixels), part(line_of(y, image, line), first, pixels)
+            matmul_and_fetch(_gate(line, first, pixels, w, f, s, after), w.out, f.zero, s.result, f.spare, before)
             if spread.size:
                 _add_spread(spread, image, line, first, part(s.result, 0, pixels))
-            add_scaled(
-                s.result,
-                part(line_of(x, image, line), first, pixels),
-                v.skip,
-                part(line_of(y, image, line), first, pixels),
-            )
+            add_scaled(s.result, before, v.skip, after)
         if forgotten:
             copy(s.states, summary)
             add_sums(part(summary, count, 1), s.normal_y)
             if _slowest(s.normal_y, w.rates) > forgotten:
+                for earlier in range(index - 1, start - 1, -1):
+                    copy(_summary(summaries, earlier + turn + 1, count), _summary(summaries, earlier, count))
                 break
+
+
+@step
+def _summary(summaries: Rows, line: int, states: int) -> Rows:
+    return part(summaries, line * (states + 1), states + 1)
 
 
 @step
@@ -187,8 +203,8 @@ def _follow(summary: Rows, rates: Rows, state: Rows) -> None:
     """Carries a state through a line. A summary of zeros leaves it as it is."""
     for n in range(rates.height):
         for c in range(0, rates.width, LANES):
-            decay = exp2(load(summary, rates.height, c) * load(rates, n, c))
-            store(state, n, c, decay * load(state, n, c) + load(summary, n, c))
+            exponent = load(summary, rates.height, c) * load(rates, n, c)
+            store(state, n, c, decayed(load(state, n, c), exponent) + load(summary, n, c))
 
 
 @step
@@ -207,7 +223,7 @@ def _line_backward(
     """From `g.result` to this line of `b.d_normal` and `b.d_convolved`."""
     length, half = s.u.height, v.into.height < v.norm.width
     _scan(line, 0, length, v, w, f, s, True)
-    add_outer_products(_gate(line, 0, length, w, f, s), g.result, d.out, f.spare, half)
+    add_outer_products(_gate(line, 0, length, w, f, s, NO_ROWS), g.result, d.out, f.spare, half)
     matmul(g.result, back.out, f.zero, g.gated, f.spare)
 
     multiply(g.gated, s.normal_y, g.gate)
@@ -263,11 +279,6 @@ def _backward(
                 widen_backward(grids, image, line + 1, v, f, b, d_front)
 
 
-def _core(memory: Memory, weights: tuple[Tensor, ...], half: bool) -> Core:
-    named = zip(Core._fields, weights[FRONT:], strict=True)
-    return Core(*(memory.holding(weight, half and name in MATRICES) for name, weight in named))
-
-
 def _scratch(memory: Memory, w: Core, run: int, sharing: tuple[int, ...], states: int) -> Scratch:
     """`sharing` numbers the buffer of each stage that has the inner width."""
     inner = [memory.rows(run, w.rates.width) for _ in range(max(sharing) + 1)]
@@ -276,7 +287,7 @@ def _scratch(memory: Memory, w: Core, run: int, sharing: tuple[int, ...], states
 
 
 class FusedMixer:
-    """Takes the features, what each square of `size` adds (or None), and the fields of `Front` and `Core`."""
+    """Takes the features, and what each square of `size` adds or None. Its weights: those of `Front`, then `Core`."""
 
     def __init__(self, direction: Direction, size: int, half: bool):
         self.direction, self.size, self.half = direction, size, half
@@ -284,17 +295,17 @@ class FusedMixer:
 
     def _spread(self, spread: Tensor | None, x: Grid) -> Spread:
         if spread is None:
-            return Spread(x, 0, 0, 0)
+            return Spread(NO_GRID, 0, 0, 0)
         missing = (-side % self.size * self.direction.backwards for side in (x.lines, x.length))
         return Spread(grid(spread, self.direction), self.size, *missing)
 
-    def forward(self, recording: bool, features: Tensor, spread: Tensor | None, *weights: Tensor) -> Tensor:
-        memory, result = Memory(), new_tensor(*features.shape)
-        x, v, w = (
-            grid(features, self.direction),
-            front_weights(memory, weights, self.half),
-            _core(memory, weights, self.half),
-        )
+    def pack(self, memory: Memory, weights: Sequence[Tensor]) -> tuple[Front, Core]:
+        named = zip(Core._fields, weights[FRONT:], strict=True)
+        core = Core(*(memory.holding(weight, self.half and name in MATRICES) for name, weight in named))
+        return front_weights(memory, weights, self.half), core
+
+    def forward(self, packed: tuple[Front, Core], recording: bool, features: Tensor, spread: Tensor | None) -> Tensor:
+        memory, result, x, (v, w) = Memory(), new_tensor(*features.shape), grid(features, self.direction), packed
         lines, (_, _, count, inner) = len(features) * x.lines, w.rates
         shares = bands(lines, lines * x.length)
         tails = [(max(start, stop - stop % x.lines), stop) for start, stop in shares if stop % x.lines]
@@ -318,10 +329,11 @@ class FusedMixer:
         in_parallel(_forward, [call(band, 0.0) for band in shares])
         return result
 
-    def backward(self, dy: Tensor, features: Tensor, spread: Tensor | None, *weights: Tensor) -> list[Tensor | None]:
-        memory, dx = Memory(), new_tensor(*features.shape)
+    def backward(
+        self, packed: tuple[Front, Core], weights: Sequence[Tensor], dy: Tensor, features: Tensor, spread: Tensor | None
+    ) -> list[Tensor | None]:
+        memory, dx, (v, w) = Memory(), new_tensor(*features.shape), packed
         grids = tuple(grid(x, self.direction) for x in (features, dy, dx))
-        v, w = front_weights(memory, weights, self.half), _core(memory, weights, self.half)
         back = Core._make([*(memory.holding(matrix.T, self.half) for matrix in weights[FRONT : FRONT + 4]), *w[4:]])
         length, count, calls, gradients = grids[0].length, w.rates.height, [], []
         for band in bands(len(features), features.shape[:3].numel()):

@@ -6,7 +6,19 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from himamba_cli.kernels.cpu.simd import F32, FLOATS, I32, INTEGERS, LANES, VECTOR, broadcast, call, intrinsic, step
+from himamba_cli.kernels.cpu.simd import (
+    AVX512,
+    F32,
+    FLOATS,
+    I32,
+    INTEGERS,
+    LANES,
+    VECTOR,
+    broadcast,
+    call,
+    intrinsic,
+    step,
+)
 
 
 class Rows(NamedTuple):
@@ -30,6 +42,9 @@ class Grid(NamedTuple):
     channels: int
 
 
+NO_ROWS, NO_GRID = Rows(0, 0, 0, 0), Grid(0, 0, 0, 0, 0, 0, 0)
+
+
 @step
 def part(x: Rows, first: int, height: int) -> Rows:
     return Rows(x.address + first * x.stride, x.stride, height, x.width)
@@ -46,12 +61,19 @@ def line_of(x: Grid, image: int, line: int) -> Rows:
 
 
 @step
+def strip(x: Grid, first: int, length: int) -> Grid:
+    address = x.address + first * x.pixel_stride
+    return Grid(address, x.image_stride, x.line_stride, x.pixel_stride, x.lines, length, x.channels)
+
+
+@step
 def slot(ring: Rows, line: int) -> Rows:
     """A ring holds the last three lines."""
     return part(ring, (line + 3) % 3 * (ring.height // 3), ring.height // 3)
 
 
 def pointer(builder: ir.IRBuilder, x: ir.Value, row: ir.Value, column: ir.Value, to: ir.Type = FLOATS) -> ir.Value:
+    builder.function.attributes.add("optsize")  # or LLVM unrolls these loops, which only makes them slow to compile
     address, stride = builder.extract_value(x, 0), builder.extract_value(x, 1)
     start = builder.inttoptr(builder.shl(address, address.type(2)), F32.as_pointer())
     return builder.bitcast(builder.gep(start, [builder.add(builder.mul(row, stride), column)]), to.as_pointer())
@@ -79,14 +101,31 @@ def _writer(kind: types.Type, build: Any) -> Any:
     return intrinsic(typed)
 
 
+def _whole(builder: ir.IRBuilder, x: ir.Value, column: ir.Value) -> ir.Value:
+    """Whether to go without a mask. Masks cost nothing with AVX-512, much with AVX2, and on Arm a branch a lane."""
+    fits = builder.icmp_signed("<=", builder.add(column, column.type(LANES)), builder.extract_value(x, 3))
+    return cgutils.false_bit if AVX512 else fits
+
+
 def _load_edge(builder: ir.IRBuilder, x: ir.Value, row: ir.Value, column: ir.Value) -> ir.Value:
-    args = pointer(builder, x, row, column), I32(4), _inside(builder, x, column), FLOATS(None)
-    return call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, *args)
+    at, result = pointer(builder, x, row, column), cgutils.alloca_once(builder, FLOATS)
+    with builder.if_else(_whole(builder, x, column), likely=True) as (whole, cut):
+        with whole:
+            builder.store(builder.load(at, align=4), result)
+        with cut:
+            args = at, I32(4), _inside(builder, x, column), FLOATS(None)
+            builder.store(call(builder, f"llvm.masked.load.v{LANES}f32.p0", FLOATS, *args), result)
+    return builder.load(result)
 
 
 def _store_edge(builder: ir.IRBuilder, x: ir.Value, row: ir.Value, column: ir.Value, value: ir.Value) -> None:
-    args = value, pointer(builder, x, row, column), I32(4), _inside(builder, x, column)
-    call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *args)
+    at = pointer(builder, x, row, column)
+    with builder.if_else(_whole(builder, x, column), likely=True) as (whole, cut):
+        with whole:
+            builder.store(value, at, align=4)
+        with cut:
+            args = value, at, I32(4), _inside(builder, x, column)
+            call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *args)
 
 
 # `load` and `store` take whole vectors, so they are for padded rows; the `_edge` forms stop at the width.

@@ -1,6 +1,7 @@
 """The selective scan. `rates` is A times log2(e), as (N, D); a state has that shape too."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from himamba_cli.kernels.cpu.rows import (
     store_edge,
     store_one,
 )
-from himamba_cli.kernels.cpu.simd import LANES, exp2, kernel, splat, step, total
+from himamba_cli.kernels.cpu.simd import LANES, decayed, exp2, kernel, splat, step, total
 from himamba_cli.kernels.cpu.steps import SEGMENT, add, clear, copy
 
 LN2 = math.log(2)
@@ -44,11 +45,11 @@ def recur(u: Rows, delta: Rows, bc: Rows, rates: Rows, skip: Rows, states: Rows,
             out, next_out = load(skip, 0, c) * first, load(skip, 0, c) * second
             for n in range(count):
                 rate = load(rates, n, c)
-                state = exp2(time * rate) * load(before, n, c) + drive * load_one(bc, i, n)
+                state = decayed(load(before, n, c), time * rate) + drive * load_one(bc, i, n)
                 out += state * load_one(bc, i, count + n)
                 if keep:
                     store(between, n, c, state)
-                state = exp2(next_time * rate) * state + next_drive * load_one(bc, j, n)
+                state = decayed(state, next_time * rate) + next_drive * load_one(bc, j, n)
                 next_out += state * load_one(bc, j, count + n)
                 store(after, n, c, state)
             store_edge(y, i, c, out)
@@ -77,7 +78,7 @@ def recur_backward(
                 d_state = load(d.state, n, c) + gradient * c_
                 d_c += gradient * load(states, (i + 1) * count + n, c)
                 d_b += d_state * (time * load_edge(u, i, c))
-                d_before = exp2(time * rate) * d_state
+                d_before = exp2(time * rate) * d_state  # gradients need even a small decay right for its size
                 d_exponent = d_before * load(states, i * count + n, c) * LN2
                 store(d.state, n, c, d_before)
                 add(d.rates, n, c, d_exponent * time)
@@ -140,25 +141,31 @@ class Scan:
     Threads share out the batch or, going forward through one sequence, the channels.
     """
 
-    def forward(self, recording: bool, u: Tensor, delta: Tensor, bc: Tensor, rates: Tensor) -> Tensor:
+    def pack(self, memory: Memory, weights: Sequence[Tensor]) -> Rows:
+        return memory.holding(weights[0])
+
+    def forward(self, rates: Rows, recording: bool, u: Tensor, delta: Tensor, bc: Tensor) -> Tensor:
         memory, y, calls = Memory(), new_tensor(*u.shape), []
         images = bands(len(u), u.shape[:3].numel())
         for first, last in bands(-(-u.shape[3] // LANES), u.shape[2]) if len(images) == 1 else [(0, u.shape[3])]:
             own = (..., slice(first * LANES, last * LANES))
-            grids, own_rates = (grid(u[own]), grid(delta[own]), grid(bc), grid(y[own])), memory.holding(rates[own])
-            for band in images:
-                calls.append((*grids, own_rates, memory.bias(own_rates.width), memory.rows(*rates[own].shape), *band))
+            grids = grid(u[own]), grid(delta[own]), grid(bc), grid(y[own])
+            width = grids[0].channels
+            own_rates = rates._replace(address=rates.address + first * LANES, width=width)
+            calls += [(*grids, own_rates, memory.bias(width), memory.rows(rates.height, width), *b) for b in images]
         in_parallel(_forward, calls)
         return y
 
-    def backward(self, dy: Tensor, u: Tensor, delta: Tensor, bc: Tensor, rates: Tensor) -> list[Tensor]:
-        memory, (count, width) = Memory(), rates.shape
+    def backward(
+        self, rates: Rows, weights: Sequence[Tensor], dy: Tensor, u: Tensor, delta: Tensor, bc: Tensor
+    ) -> list[Tensor]:
+        memory, count, width = Memory(), rates.height, rates.width
         gradients = [torch.empty_like(x) for x in (u, delta, bc)]
         grids = tuple(map(grid, (u, delta, bc))), tuple(map(grid, (*gradients, dy)))
         heights = count, count, 2, 1, count * -(-u.shape[2] // SEGMENT), count * (SEGMENT + 1), SEGMENT
         calls = [
-            (*grids, memory.holding(rates), tuple(memory.rows(height, width) for height in heights), *band)
+            (*grids, rates, tuple(memory.rows(height, width) for height in heights), *band)
             for band in bands(len(u), u.shape[:3].numel())
         ]
         in_parallel(_backward, calls)
-        return [*gradients, *memory.summed([call[3][:1] for call in calls], [rates])]
+        return [*gradients, *memory.summed([call[3][:1] for call in calls], weights)]

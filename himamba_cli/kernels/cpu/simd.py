@@ -1,7 +1,7 @@
 """A vector of float32 for Numba, with the arithmetic operators and a few functions.
 
-Numba's own loop vectoriser neither keeps tiles in registers nor uses bfloat16, so kernels spell vectors out.
-They lower to generic LLVM, which suits any processor; AVX-512 gets a shorter `exp2`.
+Numba's own loop vectoriser neither keeps tiles in registers nor uses 16-bit products, so kernels spell vectors out.
+They lower to generic LLVM, which suits any processor; AVX-512 has shorter ways to take powers.
 """
 
 import hashlib
@@ -22,10 +22,13 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 intrinsic: Any = numba.extending.intrinsic
 njit: Any = numba.njit
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-AVX512 = "+avx512dq" in _FEATURES
+_PROCESSOR = cpu_target.target_context.codegen().magic_tuple()
+_FEATURES = _PROCESSOR[2].split(",")
+AVX512 = {"+avx512dq", "+avx512bw"} <= set(_FEATURES)
 # Xeons with AMX have the bfloat16 dot product too, but run it at half the speed of float32.
 BFLOAT16 = AVX512 and "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES
+# Elsewhere, int16 products are up to twice as fast as float32. On Arm, and with AVX-512 but no VNNI, they are level.
+INT16 = not BFLOAT16 and ("+avx512vnni" if AVX512 else "+avx2") in _FEATURES
 LANES = 16 if AVX512 else 8
 LOG2E = 1.4426950408889634
 
@@ -34,13 +37,15 @@ FLOATS, INTEGERS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 Vector = Any  # in annotations; Numba infers the real type
 
-_SOURCES = hashlib.sha1(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+# Numba notices changes to a kernel's own file only, not to the files of what it calls. And it has no lock on its
+# cache, so unlike processors that compile at once into a shared folder could be handed each other's code.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_EDITION = hashlib.sha256(_SOURCES + repr(_PROCESSOR).encode()).hexdigest()[:8]
 
 
 def kernel(function: Callable[..., None]) -> Any:
     """Compiled for Python's threads to call, and cached on disk."""
-    # Numba notices changes to a kernel's own file only, not to the files of what it calls.
-    function.__qualname__ += "_" + _SOURCES.hexdigest()[:8]
+    function.__qualname__ += "_" + _EDITION
     compiled = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     with suppress(RuntimeError):  # no folder is writable, as in a read-only container
         compiled.enable_caching()
@@ -139,21 +144,31 @@ def total(_: Any, x: types.Type) -> Any:
 
 
 def _exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """To 3e-4, with the exact value and slope just below whole numbers, so that slow decays keep their rate."""
+    """To 3e-4, with the exact value and slope just below whole numbers, so that slow decays keep their rate.
+
+    Only with AVX-512 may `x` be positive.
+    """
     coefficients = (1.0, 0.6975906, 0.2185244, 0.0838850)
     if AVX512:
         rest = (FLOATS(None), ir.IntType(16)(-1), I32(4))  # unmasked, in the current rounding mode
         fraction = call(builder, "llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, I32(9), *rest)
         power = _polynomial(builder, fraction, *coefficients)
         return call(builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, power, x, *rest)
-    x = _larger(builder, x, FLOATS(-126.0))
-    x = builder.select(builder.fcmp_ordered(">", x, FLOATS(126.0)), FLOATS(126.0), x)
+    x = _larger(builder, x, FLOATS(-100.0))
     whole = call(builder, f"llvm.floor.v{LANES}f32", FLOATS, x)
     exponent = builder.shl(builder.bitcast(builder.fadd(whole, FLOATS(2.0**23 + 127)), INTEGERS), INTEGERS(23))
     return builder.fmul(_polynomial(builder, builder.fsub(x, whole), *coefficients), builder.bitcast(exponent, FLOATS))
 
 
+def _growth(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """A stand-in for 2**-x, x <= 0, in half the work of `exp2`. Its reciprocal is within 4e-4 * (1 - 2**x) of 2**x."""
+    root = _polynomial(builder, x, 1.0, -0.1732868, 0.01471254, -0.001134671)
+    square = builder.fmul(root, root)
+    return builder.fmul(square, square, flags=("contract",))
+
+
 exp2 = _function(_exp2)
+growth = _function(_growth)
 square_root = _function(lambda builder, x: call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, x))
 positive = _function(lambda builder, x: _larger(builder, x, FLOATS(0.0)))
 # log(1 + x) on [0, 1], to 1e-5 of its value
@@ -163,8 +178,21 @@ log1p = _function(
 
 
 @step
+def decayed(value: Vector, exponent: Vector) -> Vector:
+    """value * 2**exponent, for exponent <= 0."""
+    return value * exp2(exponent) if AVX512 else value / growth(exponent)
+
+
+@step
 def sigmoid(x: Vector) -> Vector:
-    return 1.0 / (1.0 + exp2(x * -LOG2E))
+    """Accurate for its size even far below 0, as gradients must be."""
+    return exp2((x - positive(x)) * LOG2E) / (1.0 + exp2(abs(x) * -LOG2E))
+
+
+@step
+def swish(x: Vector) -> Vector:
+    """x * sigmoid(x)"""
+    return x / (1.0 + exp2(x * -LOG2E)) if AVX512 else positive(x) - abs(x) / (1.0 + growth(abs(x) * -LOG2E))
 
 
 @step

@@ -11,9 +11,8 @@ from himamba_cli.kernels.cpu.rows import (
     store,
     store_edge,
     totals,
-    touch,
 )
-from himamba_cli.kernels.cpu.simd import LANES, Vector, sigmoid, softplus, splat, square_root, step
+from himamba_cli.kernels.cpu.simd import LANES, Vector, sigmoid, softplus, splat, square_root, step, swish
 
 SEGMENT = 48  # pixels that go through all of a kernel's steps together, so that they stay in cache
 EPSILON = 1e-5
@@ -29,13 +28,6 @@ def clear(x: Rows) -> None:
     for i in range(x.height):
         for c in range(0, x.width, LANES):
             store_edge(x, i, c, splat(0))
-
-
-@step
-def prefetch(x: Rows) -> None:
-    for i in range(x.height):
-        for c in range(0, x.width, 16):
-            touch(x, i, c)
 
 
 @step
@@ -173,8 +165,7 @@ def multiply(x: Rows, y: Rows, out: Rows) -> None:
 def silu(x: Rows, out: Rows) -> None:
     for i in range(x.height):
         for c in range(0, x.width, LANES):
-            value = load(x, i, c)
-            store(out, i, c, value * sigmoid(value))
+            store(out, i, c, swish(load(x, i, c)))
 
 
 @step
