@@ -5,6 +5,8 @@ from typing import ClassVar
 
 from himamba_cli.errors import UsageError
 
+Size = tuple[int, int]  # height, width
+
 
 def check_positive(option: str, value: float | None) -> None:
     if value is not None and not 0 < value < 1e12:
@@ -25,6 +27,6 @@ class Sizing:
         for name in ("scale", "width", "height"):
             check_positive(f"--{name}", getattr(self, name))
 
-    def label_for(self, size: tuple[int, int]) -> str:
-        """What the default name of an output of this (height, width) carries."""
+    def label_for(self, size: Size) -> str:
+        """What the default name of an output of this size carries."""
         return f"{size[1]}x{size[0]}" if self.width or self.height else f"x{self.scale or self.default_scale:g}"

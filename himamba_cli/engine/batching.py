@@ -8,7 +8,8 @@ from itertools import compress, islice
 import torch
 from torch import Tensor
 
-from himamba_cli.engine.rows import Size, joined
+from himamba_cli.engine.rows import joined
+from himamba_cli.sizing import Size
 
 
 def shared_canvases(needed: dict[int, Size], call_pixels: int) -> dict[Size, list[int]]:

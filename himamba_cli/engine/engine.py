@@ -18,7 +18,7 @@ from himamba_cli.engine import windows
 from himamba_cli.engine.batching import in_batches, shared_canvases
 from himamba_cli.engine.channels import enlarge_channels, premultiplied, settled, straightened
 from himamba_cli.engine.device import choose_device
-from himamba_cli.engine.rows import Read, Size, collected, cropped, extended, joined, readable, remembered, rows_of
+from himamba_cli.engine.rows import Read, collected, cropped, extended, joined, readable, remembered, rows_of
 from himamba_cli.engine.runner import Pass, Runner
 from himamba_cli.engine.scaling import passes, resized
 from himamba_cli.engine.tiling import RIM, SMALLEST_TILE, Axis, split, split_by_area, split_by_side, tiled
@@ -28,6 +28,7 @@ from himamba_cli.models import catalogue
 from himamba_cli.models.himamba import HiMamba
 from himamba_cli.models.network import Network
 from himamba_cli.models.weights import contents
+from himamba_cli.sizing import Size
 
 Progress = Callable[[int], object]  # is told of input pixels as they are finished
 Advance = Callable[[float], None] | None  # is told of shares of the work

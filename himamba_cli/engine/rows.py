@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Size = tuple[int, int]  # height, width
+from himamba_cli.sizing import Size
+
 Read = Callable[[int, int], Tensor]  # (top, bottom) -> those rows
 Mode = Literal["symmetric", "wrap"]
 

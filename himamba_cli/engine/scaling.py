@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from himamba_cli.engine.precision import without_autocast
-from himamba_cli.engine.rows import Size, joined, readable
+from himamba_cli.engine.rows import joined, readable
 from himamba_cli.kernels.cubic import cubic
+from himamba_cli.sizing import Size
 
 STRETCH = 1.25  # interpolation may add this much, where the alternative is another pass at five times the cost
 BLOCK = 64

@@ -13,7 +13,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from himamba_cli.engine.rows import Read, Size, joined
+from himamba_cli.engine.rows import Read, joined
+from himamba_cli.sizing import Size
 
 RIM = 4  # the network's result is off this near the end of its input
 FADE = 8

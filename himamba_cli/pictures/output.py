@@ -1,6 +1,5 @@
 """What a format's writer is given: pages to describe, and their rows as the model finishes them."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,11 +7,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+import pyvips
 
 from himamba_cli.pictures.picture import Page
 
 BAND_BYTES = 2**20
-THREADS = min(os.cpu_count() or 1, 16)
+THREADS = min(pyvips.concurrency_get(), 16)
 COMPRESSORS = ThreadPoolExecutor(THREADS, "compress")
 
 Item = TypeVar("Item")

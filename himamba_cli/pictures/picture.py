@@ -9,10 +9,10 @@ import pyvips
 
 from himamba_cli.pictures.formats import Format
 from himamba_cli.pictures.metadata import Metadata
+from himamba_cli.sizing import Size
 
 Source = Path | bytes
 Data = bytes | mmap.mmap
-Size = tuple[int, int]  # height, width
 
 
 class Unsupported(Exception):

@@ -10,7 +10,8 @@ import pyvips
 from himamba_cli.pictures.picture import Source, Unsupported
 
 IN_MEMORY_BYTES = 256 * 2**20
-SAMPLE_BYTES = {"uchar": 1, "ushort": 2, "float": 4}
+FEW_PIXELS = 256 * 256  # are computed sooner than libvips starts its threads
+SAMPLE_TYPES: dict[str, np.dtype] = {"uchar": np.dtype("u1"), "ushort": np.dtype("u2"), "float": np.dtype("f4")}
 
 pyvips.cache_set_max(0)  # the cache would serve a file's old pixels, and hold on to memory
 
@@ -32,7 +33,11 @@ def from_array(array: np.ndarray) -> pyvips.Image:
 
 
 def to_array(image: pyvips.Image) -> np.ndarray:
-    return image.numpy().reshape(image.height, image.width, image.bands)
+    if image.width * image.height > FEW_PIXELS:
+        samples = image.write_to_memory()
+    else:
+        samples = pyvips.Region.new(image).fetch(0, 0, image.width, image.height)
+    return np.frombuffer(samples, SAMPLE_TYPES[image.format]).reshape(image.height, image.width, image.bands)
 
 
 def stacked(frames: Iterable[np.ndarray]) -> pyvips.Image:
@@ -42,9 +47,9 @@ def stacked(frames: Iterable[np.ndarray]) -> pyvips.Image:
 def decode(loader: str, source: Source, **options: object) -> pyvips.Image:
     """All of it now, so that damage shows before any work and rows can be read in any order."""
     image = load(loader, source, **options)
-    if image.format not in SAMPLE_BYTES:
+    if image.format not in SAMPLE_TYPES:
         raise Unsupported("its samples are signed, or wider than 16 bits; save it as 16-bit unsigned")
-    size = image.width * image.height * image.bands * SAMPLE_BYTES[image.format]
+    size = image.width * image.height * image.bands * SAMPLE_TYPES[image.format].itemsize
     if size <= IN_MEMORY_BYTES:
         return image.copy_memory()
     file = pyvips.Image.new_temp_file("%s.v")

@@ -10,6 +10,7 @@ from av.container import InputContainer, OutputContainer
 from av.stream import Stream
 
 from himamba_cli.errors import HimambaError
+from himamba_cli.sizing import Size
 from himamba_cli.video import muxing, streams
 from himamba_cli.video.containers import Packets, is_broadcast, move, open_input, packet_time, seconds
 from himamba_cli.video.muxing import MUXERS, Track
@@ -17,7 +18,7 @@ from himamba_cli.video.planning import Plan
 from himamba_cli.video.scheduling import ordinary_priority
 from himamba_cli.video.segments import Segment, joined
 from himamba_cli.video.side_data import add_heir
-from himamba_cli.video.source import Size, faulty
+from himamba_cli.video.source import faulty
 from himamba_cli.video.survey import REORDERING, skip_to
 
 PRIMING = Fraction(1, 20)  # seconds of sound before the start that a decoder needs

@@ -10,12 +10,13 @@ import av
 from av.codec.context import Flags, ThreadType
 
 from himamba_cli.errors import HimambaError, UsageError
+from himamba_cli.sizing import Size
 from himamba_cli.video import pixels
 from himamba_cli.video.hdr import hdr_parameters
 from himamba_cli.video.pixels import BT709, SMPTE170M, UNSPECIFIED, Coding, Layout, Sampling
 from himamba_cli.video.request import DEFAULT_SCALE, Request
 from himamba_cli.video.scheduling import ordinary_priority
-from himamba_cli.video.source import FULL_RANGE, LARGEST_SIDE, Size, Source
+from himamba_cli.video.source import FULL_RANGE, LARGEST_SIDE, Source
 
 os.environ.setdefault("SVT_LOG", "0")  # SVT-AV1 prints its settings for every segment, past FFmpeg's log
 

@@ -4,60 +4,33 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
 from math import ceil
 from threading import Event
 from time import monotonic
 
-import av
-from av.video.frame import PictureType
 from torch import Tensor
 from torch.nn.functional import pad
 
 from himamba_cli.engine import Engine
 from himamba_cli.engine.transfer import Download
-from himamba_cli.errors import HimambaError
-from himamba_cli.files import written_whole
+from himamba_cli.sizing import Size
 from himamba_cli.video import pixels, reading
-from himamba_cli.video.encoding import Encoding
 from himamba_cli.video.fields import Frame
 from himamba_cli.video.headroom import take_excess, with_excess
 from himamba_cli.video.job import BEGINNING, Job, Span
 from himamba_cli.video.planning import Plan
 from himamba_cli.video.request import Watcher
-from himamba_cli.video.segments import SegmentWriter
-from himamba_cli.video.source import Size, Source
+from himamba_cli.video.source import Source
 from himamba_cli.video.stages import ahead, behind
+from himamba_cli.video.writing import Abandoned, Cut, Upscaled, encode_segments
 
 # A segment is as long as encoders' usual distance between keyframes, so cutting costs no quality.
 # It ends early, at a multiple of the shortest, rather than hold more than a minute's work.
 LONGEST_SEGMENT, SHORTEST_SEGMENT = 240, 24
 SEGMENT_SECONDS = 60
 DECODED_AHEAD, ENCODED_BEHIND = 8, 12  # frames
-
-
-@dataclass(frozen=True)
-class Upscaled:
-    frame: Frame
-    planes: Download
-
-
-@dataclass
-class Cut:
-    """The stretch of time that one segment holds. Its end may be brought forward while it is made."""
-
-    start: int
-    end: int
-    pace: float  # seconds a frame in the segment before, since a temporal model takes frames long before it works
-    began: float = field(default_factory=monotonic)
-    frames: int = 0
-    seconds: float = 0
-
-
-class Abandoned(Exception):
-    """The other side of the work stopped, and reports why."""
 
 
 def upscale_segments(plan: Plan, job: Job, engines: Sequence[Engine], watcher: Watcher) -> None:
@@ -202,44 +175,3 @@ def _enlarged(
         frame, excess = waiting.popleft()
         image = image if excess is None else with_excess(image, excess)
         yield frame, pad(image, bars) if any(bars) else image
-
-
-def encode_segments(plan: Plan, job: Job, items: Iterator[Upscaled | Cut]) -> None:
-    """A segment whose cut never comes is not kept."""
-    try:
-        with suppress(Abandoned):
-            for first in items:
-                _encode_segment(plan.encoding, job, chain([first], items))
-    except (av.FFmpegError, ValueError) as error:
-        raise HimambaError(f"{plan.output}: {plan.encoding.encoder} failed ({error})") from error
-
-
-def _encode_segment(encoding: Encoding, job: Job, items: Iterator[Upscaled | Cut]) -> None:
-    encoder, spans = encoding.open(), list[tuple[int, int]]()
-    first = next(items)
-    with written_whole(job.segment_path(first.frame.start if isinstance(first, Upscaled) else first.start)) as path:
-        with path.open("wb") as file:
-            writer = SegmentWriter(file)
-            for item in chain([first], items):
-                if isinstance(item, Cut):
-                    writer.write(encoder.encode(None) if spans else [])
-                    writer.finish(item.start, item.end, spans, item.seconds)
-                    return
-                writer.write(encoder.encode(picture_of(encoding, item, len(spans))))
-                spans.append((item.frame.start, item.frame.end))
-        raise Abandoned
-
-
-def picture_of(encoding: Encoding, item: Upscaled, number: int) -> av.VideoFrame:
-    (height, width), format = encoding.size, encoding.coding.layout.name
-    if item.frame.has_captions:
-        # Only reformatting makes a frame with another's side data. Its pixels are overwritten.
-        picture = item.frame.picture.reformat(width, height, format, interpolation="POINT")
-        picture.make_writable()
-        picture.pict_type, picture.duration = PictureType.NONE, 0
-    else:
-        picture = av.VideoFrame(width, height, format)
-    for plane, values in zip(pixels.planes_of(picture), item.planes.arrays(), strict=True):
-        plane[...] = values
-    picture.pts, picture.time_base = number, 1 / encoding.rate
-    return picture

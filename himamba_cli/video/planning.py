@@ -13,6 +13,7 @@ from av.container import InputContainer
 from av.stream import AttachmentStream, Disposition, Stream
 
 from himamba_cli.errors import HimambaError, UsageError
+from himamba_cli.sizing import Size
 from himamba_cli.video import muxing, streams
 from himamba_cli.video.containers import duplicate, logged, open_input
 from himamba_cli.video.encoding import Encoding, choose_encoding, default_codec
@@ -20,7 +21,7 @@ from himamba_cli.video.muxing import MUXERS, VIDEO_CODECS
 from himamba_cli.video.pixels import UNSPECIFIED
 from himamba_cli.video.request import Request
 from himamba_cli.video.scheduling import ordinary_priority
-from himamba_cli.video.source import Size, Source
+from himamba_cli.video.source import Source
 from himamba_cli.video.streams import COPY, codec_name, is_cover
 
 FOR_PRORES = (".mov", ".mkv")

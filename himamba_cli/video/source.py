@@ -16,13 +16,12 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from himamba_cli.errors import HimambaError
+from himamba_cli.sizing import Size
 from himamba_cli.video import pixels
 from himamba_cli.video.containers import clock, file_start, is_broadcast, open_input, outline
 from himamba_cli.video.fields import Frame
 from himamba_cli.video.pixels import UNSPECIFIED, Coding, Layout
 from himamba_cli.video.survey import Survey, survey
-
-Size = tuple[int, int]  # height, width
 
 STILLS = Disposition.attached_pic | Disposition.timed_thumbnails
 FULL_RANGE = 2

@@ -22,7 +22,7 @@ PARTS = {
     r"|video/(source|planning|reading)\.py|:take_excess|training/(library|stills|sources|cache)\.py|:read$"
     r"|evaluation/(datasets|bicubic)\.py",
     "writing": r"pictures/(writer|upscaling)\.py|:to_samples|:to_planes|transfer.py:Download|stages.py:behind"
-    r"|video/(assembly|job)\.py|:upscale_segments|:as_given|training/(checkpoint|export|reports)\.py|commands/bench_tables",
+    r"|video/(assembly|job|writing)\.py|:upscale_segments|:as_given|training/(checkpoint|export|reports)\.py|commands/bench_tables",
     "model": "himamba_cli/(kernels|models|engine|training|evaluation)/",
 }
 

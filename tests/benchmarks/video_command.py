@@ -16,24 +16,16 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command does, or the stage alone would be slower
 
-import films
+from inputs import footage
 from stand_ins import trivial_network
 
 from himamba_cli.engine import Engine
-from himamba_cli.files import bundled
+from himamba_cli.engine.transfer import Download
 from himamba_cli.models.weights import save_weights
-from himamba_cli.video import pipeline, pixels, reading
+from himamba_cli.video import pipeline, pixels, reading, writing
 from himamba_cli.video.planning import make_plan
 from himamba_cli.video.request import Request
 from himamba_cli.video.source import probe
-
-
-def footage(path, width, frames):
-    """A pan over a photograph, with grain and sound."""
-    height = width * 9 // 32 * 2
-    pan = f"scale={width * 3 // 2}:-2,loop=-1:1,crop={width}:{height}:(iw-ow)*(1+sin(n/40))/2:(ih-oh)*(1+cos(n/55))/2"
-    inputs = ("-i", bundled("samples") / "coffee.png", f"-f lavfi -i sine -t {frames / 25}")
-    return films.make(path, *inputs, f"-vf {pan},format=yuv420p,noise=alls=4:allf=t -preset veryfast -crf 21")
 
 
 def launch(source, output, model):
@@ -55,7 +47,7 @@ def timed(work):
 
 def speed(folder, trivial, model="S-photo", width="320", frames="60"):
     model, frames = trivial if model == "trivial" else model, int(frames)
-    source = probe(footage(folder / "clip.mp4", int(width), frames))
+    source = probe(footage(folder / "clip.mp4", int(width), int(width) * 9 // 32 * 2, frames))
     encoding, engine = make_plan(source, Request(), None).encoding, Engine(model)
     decoded, decoding = timed(lambda: list(reading.frames(source)))
     some = decoded[: max(frames // 12, 4)]
@@ -63,12 +55,12 @@ def speed(folder, trivial, model="S-photo", width="320", frames="60"):
     list(engine.frames(images[:2], encoding.size))
     upscaling = min(timed(lambda: sum(1 for _ in engine.frames(images, encoding.size)))[1] for _ in range(2))
     enlarged = Engine(trivial).frames((reading.image_of(f, source, "cpu") for f in decoded), encoding.size)
-    planes = [pixels.to_planes(image, encoding.coding) for image in enlarged]
+    planes = [Download(pixels.to_planes(image, encoding.coding)) for image in enlarged]
 
     def encode():
         encoder = encoding.open()
-        for number, item in enumerate(map(pipeline.Upscaled, decoded, planes)):
-            encoder.encode(pipeline.picture_of(encoding, item, number))
+        for number, item in enumerate(map(writing.Upscaled, decoded, planes)):
+            encoder.encode(writing.picture_of(encoding, item, number))
         encoder.encode(None)
 
     stages = {"decode": frames / decoding, "upscale": len(some) / upscaling, "encode": frames / timed(encode)[1]}
@@ -79,14 +71,14 @@ def speed(folder, trivial, model="S-photo", width="320", frames="60"):
 
 def memory(folder, trivial):
     for frames in (400, 4000):
-        peak = finish(launch(footage(folder / f"{frames}.mp4", 160, frames), folder / f"{frames}_out.mp4", trivial))
+        peak = finish(launch(footage(folder / f"{frames}.mp4", 160, 90, frames), folder / f"{frames}_out.mp4", trivial))
         print(f"{frames} frames: {peak:.0f} MB")
 
 
 def kills(folder, trivial):
     """Eight fall anywhere in the film, and two while it is joined."""
     segments, moments = 12, random.Random(0)
-    source = footage(folder / "clip.mp4", 48, segments * pipeline.LONGEST_SEGMENT)
+    source = footage(folder / "clip.mp4", 48, 26, segments * pipeline.LONGEST_SEGMENT)
     _, seconds = timed(lambda: finish(launch(source, folder / "unbroken.mp4", trivial)))
     output, job = folder / "resumed.mp4", folder / "resumed.mp4.unfinished"
     for finished in [*sorted(moments.sample(range(segments - 1), 8)), segments, segments]:

@@ -19,7 +19,7 @@ import torch
 from inputs import RATE, footage
 
 from himamba_cli.engine import Engine
-from himamba_cli.video import pipeline, reading
+from himamba_cli.video import pipeline, reading, writing
 from himamba_cli.video.job import Job
 from himamba_cli.video.planning import make_plan
 from himamba_cli.video.request import Request, Watcher
@@ -31,8 +31,8 @@ def through_pipeline(engine, source):
 
     def in_place_of_the_encoder(plan, job, items):
         for item in items:
-            if isinstance(item, pipeline.Upscaled):
-                made.append(pipeline.picture_of(plan.encoding, item, len(made)).pts)
+            if isinstance(item, writing.Upscaled):
+                made.append(writing.picture_of(plan.encoding, item, len(made)).pts)
 
     pipeline.encode_segments, began = in_place_of_the_encoder, time.perf_counter()
     pipeline.upscale_segments(plan, Job(plan.output), [engine], Watcher())

@@ -5,6 +5,7 @@ import json
 import shutil
 from itertools import count
 from pathlib import Path
+from threading import Event
 
 import films
 import pytest
@@ -168,14 +169,31 @@ def test_a_full_disk_loses_nothing(video, source, tmp_path, monkeypatch, stage):
     real, calls = getattr(owner, name), count()
 
     def filling(*arguments):
-        if next(calls) == spared:
+        if next(calls) >= spared:
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(*arguments)
 
-    monkeypatch.setattr(owner, name, filling)
-    assert "the disk is full" in video(source, status=1).err
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, filling)
+        assert "the disk is full" in video(source, status=1).err
     assert f"going on after frame {spared * 12 or 50}" in video(source).err
     assert names(tmp_path) == ["a.mp4", "a_x2.mp4"]
+
+
+def test_the_work_goes_on_while_an_encoder_is_drained(source, monkeypatch):
+    real, made, far_enough = segments.SegmentWriter.finish, count(), Event()
+
+    class Counting(Watcher):
+        def advance(self):
+            if next(made) == 12 + pipeline.ENCODED_BEHIND + 6:
+                far_enough.set()
+
+    def slow(*arguments):
+        assert far_enough.wait(60)
+        real(*arguments)
+
+    monkeypatch.setattr(segments.SegmentWriter, "finish", slow)
+    assert len(films.frames(upscale_video(Smearing(), source, watcher=Counting()))) == 50
 
 
 def test_a_torn_segment_is_made_again(source):

@@ -16,13 +16,13 @@ from himamba_cli.pictures.codecs.boxes import PROPERTIES
 from himamba_cli.pictures.codecs.pillow import as_file, pixels_of
 from himamba_cli.pictures.formats import AVIF
 from himamba_cli.pictures.metadata import Metadata, exif
-from himamba_cli.pictures.metadata.colour import Colour
+from himamba_cli.pictures.metadata.colour import BT601, IDENTITY, Colour
 from himamba_cli.pictures.output import Output
 from himamba_cli.pictures.picture import Data, Page, Picture, Source, Unsupported
 
 HIGH_DEPTH, TWELVE_BITS, MONOCHROME = 0x40, 0x20, 0x10
 CODE_POINTS = struct.Struct(">4sHHHB")  # nclx, primaries, transfer, matrix, range
-IDENTITY, BT601, FULL_RANGE = 0, 6, 0x80
+FULL_RANGE = 0x80
 SPEED = 8
 
 

@@ -10,13 +10,12 @@ from himamba_cli.pictures import pixels
 from himamba_cli.pictures.codecs import boxes
 from himamba_cli.pictures.formats import HEIC
 from himamba_cli.pictures.metadata import Metadata, attachments, exif
-from himamba_cli.pictures.metadata.colour import SRGB, Colour
+from himamba_cli.pictures.metadata.colour import BT601, IDENTITY, SRGB, Colour
 from himamba_cli.pictures.output import Output
 from himamba_cli.pictures.picture import Data, Page, Picture, Source
 
 LIGHT_LEVELS = ("content_light_level", "mastering_display_colour_volume", "ambient_viewing_environment")
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-IDENTITY, BT601 = 0, 6  # matrices: only lossless files store red, green and blue as they are
 
 
 def read(source: Source, data: Data) -> Picture:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 SRGB = (1, 13)
+IDENTITY, BT601 = 0, 6  # matrices: only lossless files store red, green and blue as they are
 HDR_TRANSFERS = (16, 18)  # PQ and HLG
 # x and y of white, red, green and blue
 PRIMARIES: dict[int, tuple[float, ...]] = {
