@@ -1,10 +1,7 @@
-"""Features as the kernels keep them: padded, and beside their layer norm, which every layer starts with.
-
-Padding is zero, except that the norm has 1 in its first padding channel.
-"""
+"""Features as the kernels keep them, padded with zeros, and their layer norm, which every layer starts with."""
 
 # mypy: allow-untyped-defs
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,91 +10,77 @@ import triton.language as tl
 from torch import Tensor
 
 from himamba_cli.kernels.gpu.launch import over_pixels, padded, span
-from himamba_cli.kernels.gpu.tiles import load, normalise, normalise_backward, own_rows, store, with_one
+from himamba_cli.kernels.gpu.tiles import lifted, load, normalise, normalise_backward, own_rows, store
 
 pixel_kernel = triton.jit(do_not_specialize=["pixels"])
 
 
-def feature_width(channels: int) -> int:
-    return padded(channels + 1)
-
-
 def feature_sizes(channels: int) -> dict[str, int]:
     """C channels are stored WIDTH wide, and a tile of them is SPAN wide."""
-    return {"C": channels, "WIDTH": feature_width(channels), "SPAN": span(feature_width(channels))}
+    return {"C": channels, "WIDTH": padded(channels), "SPAN": span(channels)}
 
 
 def _tiling(channels: int) -> dict[str, int]:
-    sizes = feature_sizes(channels)
-    return sizes | {"ROWS": max(2048 // sizes["SPAN"], 1)}
-
-
-@triton.jit
-def store_features(Values, Normal, rows, pixels, x, C: tl.constexpr, WIDTH: tl.constexpr):
-    c = tl.arange(0, x.shape[1])
-    store(Values, rows, pixels, c, WIDTH, x)
-    store(Normal, rows, pixels, c, WIDTH, with_one(normalise(x, C)[0], C))
+    return feature_sizes(channels) | {"ROWS": max(2048 // span(channels), 1)}
 
 
 @pixel_kernel
-def _pack(X, Values, Normal, pixels, C: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr):
-    rows = own_rows(ROWS)
-    store_features(Values, Normal, rows, pixels, load(X, rows, pixels, tl.arange(0, SPAN), C), C, WIDTH)
-
-
-@pixel_kernel
-def _join_gradients(
-    Values, DValues, DNormal, DX, pixels, C: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr
-):
+def _norm(X, Normal, pixels, C: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr):
     rows, c = own_rows(ROWS), tl.arange(0, SPAN)
-    normal, scale = normalise(load(Values, rows, pixels, c, WIDTH), C)
+    store(Normal, rows, pixels, c, WIDTH, lifted(load(X, rows, pixels, c, WIDTH), C, True))
+
+
+@pixel_kernel
+def _norm_backward(
+    X, DNormal, Direct, DX, pixels, C: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+    ROWS: tl.constexpr,
+):  # fmt: skip
+    rows, c = own_rows(ROWS), tl.arange(0, SPAN)
+    x = load(X, rows, pixels, c, WIDTH)
+    normal, scale = normalise(x, C)
     dx = normalise_backward(load(DNormal, rows, pixels, c, WIDTH), normal, scale, C)
-    store(DX, rows, pixels, c, WIDTH, dx + load(DValues, rows, pixels, c, WIDTH))
+    if Direct is not None:
+        dx += load(Direct, rows, pixels, c, WIDTH)
+    store(DX, rows, pixels, c, WIDTH, dx)
 
 
-def join_gradients(values: Tensor, dvalues: Tensor, dnormal: Tensor, channels: int) -> Tensor:
-    """The gradient of features, from those of their two forms."""
-    dx = torch.empty_like(values)
-    over_pixels(_join_gradients, values, dvalues.contiguous(), dnormal.contiguous(), dx, **_tiling(channels))
+def norm(x: Tensor, channels: int) -> Tensor:
+    normal = torch.empty_like(x)
+    over_pixels(_norm, x, normal, **_tiling(channels))
+    return normal
+
+
+def norm_backward(x: Tensor, dnormal: Tensor, direct: Tensor | None, channels: int) -> Tensor:
+    """The gradient of x, from that of its norm and what reaches it directly."""
+    dx = torch.empty_like(x)
+    over_pixels(_norm_backward, x, dnormal, direct, dx, **_tiling(channels))
     return dx
 
 
-class Features(NamedTuple):
-    values: Tensor
-    normal: Tensor
-
-    @classmethod
-    def empty(cls, grid: torch.Size, channels: int, dtype: torch.dtype, device: torch.device) -> "Features":
-        with torch.inference_mode(False):  # so that it counts changes made in place
-            values = torch.empty(*grid, feature_width(channels), dtype=dtype, device=device)
-        return cls(values, torch.empty_like(values))
-
-    def exposed(self, channels: int) -> Tensor:
-        """What a model sees: a plain view, which leads the next operation back here."""
-        view = self.values[..., :channels]
-        view.__dict__["packed"] = self, view._version
-        return view
+def new_features(like: Tensor, grid: tuple[int, ...], channels: int) -> Tensor:
+    with torch.inference_mode(False):  # so that it counts changes made in place
+        return torch.empty(*grid, padded(channels), dtype=like.dtype, device=like.device)
 
 
-class _Pack(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        ctx.channels = x.shape[3]
-        values, normal = Features.empty(x.shape[:3], ctx.channels, dtype, x.device)
-        over_pixels(_pack, x, values, normal, **_tiling(ctx.channels))
-        ctx.save_for_backward(values)
-        return values, normal
+class Origin(NamedTuple):
+    """What stands behind a view that a model was given."""
 
-    @staticmethod
-    def backward(ctx: Any, dvalues: Tensor, dnormal: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return join_gradients(ctx.saved_tensors[0], dvalues, dnormal, ctx.channels)[..., : ctx.channels], None
+    features: Tensor
+    version: int
+    coarse: bool  # regions, or what mixers have made of them
+    stream: torch.cuda.Stream | None  # that wrote it, if not the caller's
 
 
-def _behind(x: Tensor, dtype: torch.dtype) -> Features | None:
-    features, version = x.__dict__.get("packed", (None, None))
-    if features is None or x.dtype != dtype or x._version != version:
-        return None
-    return features if features.values.requires_grad == x.requires_grad else None
+def exposed(features: Tensor, channels: int, coarse: bool = False, stream: torch.cuda.Stream | None = None) -> Tensor:
+    """What a model sees: a plain view, which leads the next operation back here."""
+    view = features[..., :channels]
+    view.__dict__["origin"] = Origin(features, view._version, coarse, stream)
+    return view
+
+
+def origin(x: Tensor) -> Origin | None:
+    found = x.__dict__.get("origin")
+    return found if found and x._version == found.version and found.features.requires_grad == x.requires_grad else None
 
 
 def dense(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -106,10 +89,6 @@ def dense(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return x.clone() if x.data_ptr() % 16 else x
 
 
-def packed(x: Tensor, dtype: torch.dtype) -> Features:
-    return _behind(x, dtype) or Features(*_Pack.apply(dense(x, x.shape[3], x.dtype), dtype))
-
-
-def padded_values(x: Tensor, dtype: torch.dtype) -> Tensor:
-    features = _behind(x, dtype)
-    return features.values if features else dense(x.to(dtype), feature_width(x.shape[3]), dtype)
+def packed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    found = origin(x)
+    return found.features if found and x.dtype == dtype else dense(x.to(dtype), padded(x.shape[3]), dtype)

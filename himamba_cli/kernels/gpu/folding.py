@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from himamba_cli.kernels.gpu.launch import padded
-from himamba_cli.kernels.gpu.tiles import add_column_sums, load, load_row, store
+from himamba_cli.kernels.gpu.tiles import LIFT, add_column_sums, load, load_row, store
 
 STRIP = tl.constexpr(16)
 Folded = TypeVar("Folded")
@@ -39,43 +39,49 @@ def fold_matrix(
 
 @triton.jit
 def fold_input(
-    raw, draw, Folded, half, INNER: tl.constexpr, D: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr,
-    SPAN: tl.constexpr, TAPS: tl.constexpr, BIASED: tl.constexpr, BACKWARD: tl.constexpr,
+    raw, draw, Linear, Taps, Dense, half, INNER: tl.constexpr, D: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr,
+    SPAN: tl.constexpr, BIASED: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """The norm's gain and shift, one half of `in_proj` and, with 9 taps, the depthwise 3x3, as (D, TAPS, WIDTH).
+    """The norm's gain and shift and one half of `in_proj`, as Linear (D, WIDTH) for a lifted norm.
 
-    One dense 3x3 is more arithmetic than the pair, but on the tensor cores and with less to move. Biases go in
-    column C, where the norm holds 1, so that they vanish outside the picture as they should.
+    The depthwise 3x3 after it goes to Taps (D, 10), and the product of the two to Dense (D, 9, WIDTH), which is for
+    cuDNN. The gradient is that of Dense if there is one.
     """
     d, c = tl.program_id(0) * STRIP + tl.arange(0, STRIP), tl.arange(0, SPAN)
-    real, one = d < INNER, c[None, :] == C
+    real, used = d < INNER, c[None, :] < C
     source = tl.where(real, half * INNER + d, 2 * INNER)
     weight = load(raw.in_proj, source, 2 * INNER, c, C)
     gain, shift = load_row(raw.gain, c, C), load_row(raw.shift, c, C)
     bias = tl.sum(weight * shift, 1)
     if BIASED:
         bias += tl.load(raw.in_bias + source, real, 0.0)
-    linear = tl.where(one, bias[:, None], weight * gain)
+    linear = tl.where(used, weight * gain + ((bias / LIFT - tl.sum(weight * gain, 1)) / C)[:, None], 0.0)
     dlinear = tl.full([STRIP, SPAN], 0.0, tl.float32)
-    if TAPS == 1:
-        if BACKWARD:
-            dlinear = load(Folded, d, D, c, WIDTH)
-        else:
-            store(Folded, d, D, c, WIDTH, linear)
-    else:
-        for tap in range(TAPS):
-            factor = tl.load(raw.taps + source * TAPS + tap, real, 0.0)[:, None]
-            centre = d < tl.where(tap == TAPS // 2, INNER, 0)
+    if not BACKWARD:
+        store(Linear, d, D, c, WIDTH, linear)
+    elif Dense is None:
+        dlinear = tl.where(used, load(Linear, d, D, c, WIDTH), 0.0)
+    if Taps is not None and not BACKWARD:
+        k = tl.arange(0, 16)
+        offsets = tl.load(raw.taps_bias + source, real, 0.0)[:, None]
+        store(Taps, d, D, k, 10, tl.where(k[None, :] == 9, offsets, load(raw.taps, source, 2 * INNER, k, 9)))
+    if Dense is not None:
+        for tap in tl.static_range(9):
+            factor = tl.load(raw.taps + source * 9 + tap, real, 0.0)[:, None]
             if BACKWARD:
-                gradient = load(Folded, d * TAPS + tap, D * TAPS, c, WIDTH).to(tl.float32)
+                gradient = tl.where(used, load(Dense, d * 9 + tap, D * 9, c, WIDTH).to(tl.float32), 0.0)
                 dlinear += factor * gradient
-                tl.store(draw.taps + source * TAPS + tap, tl.sum(gradient * linear, 1), real)
-                tl.store(draw.taps_bias + source, tl.sum(tl.where(one, gradient, 0.0), 1), centre)
+                tl.store(draw.taps + source * 9 + tap, tl.sum(gradient * linear, 1), real)
+                if tap == 4:
+                    tl.store(draw.taps_bias + source, tl.sum(gradient, 1) / (C * LIFT), real)
             else:
-                offset = tl.where(one, tl.load(raw.taps_bias + source, centre, 0.0)[:, None], 0.0)
-                store(Folded, d * TAPS + tap, D * TAPS, c, WIDTH, factor * linear + offset)
+                product = factor * linear
+                if tap == 4:
+                    product += tl.where(used, tl.load(raw.taps_bias + source, real, 0.0)[:, None] / (C * LIFT), 0.0)
+                store(Dense, d * 9 + tap, D * 9, c, WIDTH, product)
     if BACKWARD:
-        dbias = tl.sum(tl.where(one, dlinear, 0.0), 1)
+        level = tl.sum(dlinear, 1) / C
+        dlinear, dbias = dlinear - level[:, None], level / LIFT
         store(draw.in_proj, source, 2 * INNER, c, C, dlinear * gain + dbias[:, None] * shift)
         add_column_sums(draw.gain, c, C, dlinear * weight)
         add_column_sums(draw.shift, c, C, dbias[:, None] * weight)
@@ -95,7 +101,7 @@ class FoldCache:
     """Keeps each layer's folded weights until a parameter is replaced or changed in place.
 
     Replayed CUDA graphs and fused optimisers change parameters without torch counting it. So a process that has
-    trained folds every time, and a captured graph holds the fold itself.
+    trained folds every time. In any other, a captured graph holds the weights as they were.
     """
 
     has_trained = False
@@ -108,8 +114,7 @@ class FoldCache:
     def get(self, layer: nn.Module, parameters: Sequence[Tensor | None], fold: Callable[[], Folded]) -> Folded:
         sources = [x for x in parameters if x is not None]
         FoldCache.has_trained |= torch.is_grad_enabled() and any(x.requires_grad for x in sources)
-        capturing = sources[0].is_cuda and torch.cuda.is_current_stream_capturing()
-        if FoldCache.has_trained or capturing or any(x.is_inference() for x in sources):
+        if FoldCache.has_trained or any(x.is_inference() for x in sources):
             return fold()
         stamp = [(x.data_ptr(), x._version) for x in sources]
         if layer not in self._entries or self._entries[layer][0] != stamp:

@@ -33,6 +33,11 @@ def on_tensor_cores(x: Tensor) -> bool:
     return x.dtype == torch.float16 and machine(x.device).generation >= 8
 
 
+def is_narrow(x: Tensor, channels: int) -> bool:
+    """Whether a layer of this width suits the kernels that hold all its weights at once."""
+    return on_tensor_cores(x) and channels <= 64
+
+
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 

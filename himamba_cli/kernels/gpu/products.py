@@ -1,35 +1,12 @@
-"""The large products that stand between fused kernels: 3x3 convolutions, and the gradients of matrices."""
+"""The gradients of matrices."""
 
 # mypy: allow-untyped-defs
-import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from himamba_cli.kernels.gpu.launch import ceil_div, launch, machine, on_tensor_cores, span
 from himamba_cli.kernels.gpu.tiles import load, locate, multiply
-
-
-def _channels_first(*tensors: Tensor) -> list[Tensor]:
-    return [x.permute(0, 3, 1, 2) for x in tensors]
-
-
-def _channels_last(x: Tensor) -> Tensor:
-    return x.permute(0, 2, 3, 1).contiguous()
-
-
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """weight: (out, 3, 3, in)."""
-    x, weight = _channels_first(x, weight)
-    return _channels_last(F.conv2d(x, weight, bias, padding=1))
-
-
-def convolve_backward(dy: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    dx, dweight, _ = torch.ops.aten.convolution_backward(
-        *_channels_first(dy, x, weight), None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [True, True, False]
-    )
-    return _channels_last(dx), _channels_last(dweight)
 
 
 @triton.jit(do_not_specialize=["pixels"])

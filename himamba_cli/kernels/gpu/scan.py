@@ -5,8 +5,9 @@ each chunk is replayed from its true state. One warp takes ROWS chunks and BLOCK
 registers as a tuple of N tiles. A direction is index arithmetic, never a copy. Every loop asks for the next step's
 inputs before it works on this step's.
 
-u, delta: (batch, height, width, D), D padded. bc: (batch, height, width, 2 * N), B and then C, in float32.
+u, delta: (batch, height, width, D), D padded. bc: (batch, height, width, PITCH), B and then C, in float32.
 rates: (N + 1, D), which is A * log2(e) and then the weight of the path from u straight to y.
+With a RANK, delta is worked out here: its inputs follow C in `bc`, and its bias and weights follow in `rates`.
 """
 
 # Triton builds tuples only by adding them.
@@ -21,12 +22,14 @@ from torch import Tensor
 
 from himamba_cli.kernels.gpu.carry import carry
 from himamba_cli.kernels.gpu.launch import ceil_div, launch, machine, span
-from himamba_cli.kernels.gpu.tiles import LN2, softplus_slope
+from himamba_cli.kernels.gpu.tiles import COMPILED, LN2, softplus, softplus_slope
 from himamba_cli.kernels.layers import Direction
 
 LANES = 32
 WARPS_PER_MULTIPROCESSOR = 16
 FEWEST_STEPS, MOST_STEPS = 8, 256
+AHEAD, EARLY, UNROLL = 4, False, 1
+REGISTERS = 128
 
 scan_kernel = triton.jit(do_not_specialize=["slots", "chunks", "steps", "length", "line", "stride", "mirrored"])
 
@@ -36,6 +39,7 @@ def _start(slots, chunks, steps, length, line, stride, mirrored, ROWS: tl.conste
     """Each row's slot (a chunk of one sequence), its steps, and a walk along it.
 
     A walk is a place, where its sequence begins in memory, its move, and the move that follows at the end of a line.
+    It runs on past the end of its sequence into the start, so that it reads only what exists.
     """
     slot = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     real = tl.minimum(slot, slots - 1)
@@ -47,37 +51,64 @@ def _start(slots, chunks, steps, length, line, stride, mirrored, ROWS: tl.conste
         sign = -sign
     place = step % line * stride + step // line
     place = tl.where(mirrored != 0, length - 1 - place, place)
-    return slot, tl.where(slot < slots, count, 0), place, real // chunks * length, sign * stride, sign * (1 - length)
+    return slot, tl.where(slot < slots, count, 0), place, (real // chunks * length).to(tl.int64), sign * stride, sign * (1 - length)
 
 
 @triton.jit
-def _advance(place, moving, move, turn, length):
-    """A row that has ended stays where it is, so that it reads what exists."""
+def _advance(place, move, turn, length):
     moved = place + move
-    return tl.where(moving, tl.where((moved < 0) | (moved >= length), moved + turn, moved), place)
+    return tl.where(moved.to(tl.uint32) < length.to(tl.uint32), moved, moved + turn)
+
+
+@triton.jit
+def _inside(live, d, D: tl.constexpr):
+    return d < D if live is None else live & (d < D)
 
 
 @triton.jit
 def _read(X, pixel, live, d, D: tl.constexpr):
-    return tl.load(X + pixel.to(tl.int64) * D + d, live & (d < D), 0.0)
+    return tl.load(X + d + pixel.to(tl.int64) * D, _inside(live, d, D), 0.0)
 
 
 @triton.jit
 def _write(X, pixel, live, d, D: tl.constexpr, tile):
-    tl.store(X + pixel.to(tl.int64) * D + d, tile, live & (d < D))
+    tl.store(X + d + pixel.to(tl.int64) * D, tile, live & (d < D))
 
 
 @triton.jit
-def _scalars(BC, pixel, COUNT: tl.constexpr, N: tl.constexpr):
-    row, values = BC + pixel.to(tl.int64) * (2 * N), ()
-    for n in tl.static_range(COUNT):
-        values = values + (tl.load(row + n),)
+def _scalars(BC, pixel, PITCH: tl.constexpr):
+    """A row of bc, read in pairs. The compiler drops the loads that nothing uses."""
+    row, values = BC.to(tl.pointer_type(tl.int64)) + pixel.to(tl.int64) * (PITCH // 2), ()
+    for n in tl.static_range(PITCH // 2):
+        pair = tl.load(row + n)
+        values = values + (_float(pair), _float(pair >> 32))
     return values
 
 
 @triton.jit
+def _float(bits):
+    return bits.to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _prefetch(X, pixel, first, COUNT: tl.constexpr, WIDTH: tl.constexpr):
+    if COMPILED:
+        row = X + first + pixel.to(tl.int64) * WIDTH
+        for at in tl.static_range(0, COUNT, 512 // X.dtype.element_ty.primitive_bitwidth):
+            tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [row + at], tl.int32, False, 1)
+
+
+@triton.jit
+def _delta(bc, rates, DTYPE: tl.constexpr, N: tl.constexpr, RANK: tl.constexpr):
+    logit = rates[N + 1]
+    for r in tl.static_range(RANK):
+        logit += rates[N + 2 + r] * bc[2 * N + r]
+    return softplus(logit, DTYPE)
+
+
+@triton.jit
 def _states(States, slot, live, d, N: tl.constexpr, D: tl.constexpr):
-    first, inside, values = States + slot.to(tl.int64) * (N * D) + d, live & (d < D), ()
+    first, inside, values = States + slot.to(tl.int64) * (N * D) + d, _inside(live, d, D), ()
     for n in tl.static_range(N):
         values = values + (tl.load(first + n * D, inside, 0.0),)
     return values
@@ -91,34 +122,48 @@ def _zeros(N: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     return values
 
 
+@triton.jit
+def _soon(place, move, length, AHEAD: tl.constexpr):
+    return tl.minimum((place + AHEAD * move).to(tl.uint32), (length - 1).to(tl.uint32))
+
+
 @scan_kernel
 def _sum_chunks(
     X, Delta, BC, Rates, Own, Elapsed, slots, chunks, steps, length, line, stride, mirrored,
-    N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    ADJOINT: tl.constexpr,
+    N: tl.constexpr, D: tl.constexpr, PITCH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    AHEAD: tl.constexpr, EARLY: tl.constexpr, UNROLL: tl.constexpr, RANK: tl.constexpr, ADJOINT: tl.constexpr,
 ):  # fmt: skip
-    """The state that each chunk leaves, from X = u; or, from X = dy, the gradient of the state that enters it."""
+    """The state that each chunk leaves, from X = u; or, from X = dy, the gradient of the state that enters it.
+
+    What a sequence's last chunk leaves is wrong, and never used.
+    """
     d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     slot, count, place, base, move, turn = _start(slots, chunks, steps, length, line, stride, mirrored, ROWS, ADJOINT)
-    a, h = _states(Rates, slot * 0, count > 0, d, N, D), _zeros(N, ROWS, BLOCK)
+    a, h = _states(Rates, slot * 0, None, d, N + 2 + RANK if RANK else N, D), _zeros(N, ROWS, BLOCK)
     elapsed = tl.full([ROWS, BLOCK], 0.0, tl.float32)
-    if ADJOINT:
-        BC += N
-    pixel, live = base + place, count > 0
-    ahead = _read(X, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, N, N)
-    for step in range(steps):
-        x, delta, b = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2]
-        live = step + 1 < count
-        place = _advance(place, live, move, turn, length)
-        pixel = base + place
-        ahead = _read(X, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, N, N)
+    X, BC = X + base * D, BC + base * PITCH
+    ahead, early = _read(X, place, None, d, D), _scalars(BC, place, PITCH)
+    for step in tl.range(steps, loop_unroll_factor=UNROLL):
+        x, bc = ahead.to(tl.float32), early if EARLY else _scalars(BC, place, PITCH)
+        if RANK:
+            delta = _delta(bc, a, ahead.dtype, N, RANK)
+        else:
+            delta = _read(Delta + base * D, place, step < count, d, D).to(tl.float32)
+        place = _advance(place, move, turn, length)
+        ahead, early = _read(X, place, step + 1 < count if ADJOINT else None, d, D), _scalars(BC, place, PITCH)
+        if AHEAD:
+            soon = _soon(place, move, length, AHEAD)
+            _prefetch(X, soon, tl.program_id(1) * BLOCK, BLOCK, D)
+            _prefetch(BC, soon, 0, PITCH, PITCH)
+            if not RANK:
+                _prefetch(Delta + base * D, soon, tl.program_id(1) * BLOCK, BLOCK, D)
         elapsed += delta
         drive, new = delta * x, ()
         for n in tl.static_range(N):
             if ADJOINT:
-                new = new + (tl.exp2(delta * a[n]) * (h[n] + x * b[n]),)
+                new = new + (tl.exp2(delta * a[n]) * (h[n] + x * bc[N + n]),)
             else:
-                new = new + (tl.exp2(delta * a[n]) * h[n] + drive * b[n],)
+                new = new + (tl.exp2(delta * a[n]) * h[n] + drive * bc[n],)
         h = new
     _write(Elapsed, slot, count > 0, d, D, elapsed)
     for n in tl.static_range(N):
@@ -128,20 +173,30 @@ def _sum_chunks(
 @scan_kernel
 def _replay(
     U, Delta, BC, Rates, Entering, Y, slots, chunks, steps, length, line, stride, mirrored,
-    N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    N: tl.constexpr, D: tl.constexpr, PITCH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    AHEAD: tl.constexpr, EARLY: tl.constexpr, UNROLL: tl.constexpr, RANK: tl.constexpr,
 ):  # fmt: skip
+    """With a RANK, Delta is written, if there is one."""
     d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     slot, count, place, base, move, turn = _start(slots, chunks, steps, length, line, stride, mirrored, ROWS, False)
-    a = _states(Rates, slot * 0, count > 0, d, N + 1, D)
+    a = _states(Rates, slot * 0, None, d, N + 2 + RANK if RANK else N + 1, D)
     h = _states(Entering, slot, (count > 0) & (count < length), d, N, D)
-    pixel, live = base + place, count > 0
-    ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, 2 * N, N)
-    for step in range(steps):
-        u, delta, bc, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
-        live = step + 1 < count
-        place = _advance(place, live, move, turn, length)
-        pixel = base + place
-        ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _scalars(BC, pixel, 2 * N, N)
+    U, BC, Y = U + base * D, BC + base * PITCH, Y + base * D
+    ahead, early = _read(U, place, None, d, D), _scalars(BC, place, PITCH)
+    for step in tl.range(steps, loop_unroll_factor=UNROLL):
+        u, bc, here = ahead.to(tl.float32), early if EARLY else _scalars(BC, place, PITCH), place
+        if RANK:
+            delta = _delta(bc, a, ahead.dtype, N, RANK)
+        else:
+            delta = _read(Delta + base * D, place, None, d, D).to(tl.float32)
+        place = _advance(place, move, turn, length)
+        ahead, early = _read(U, place, None, d, D), _scalars(BC, place, PITCH)
+        if AHEAD:
+            soon = _soon(place, move, length, AHEAD)
+            _prefetch(U, soon, tl.program_id(1) * BLOCK, BLOCK, D)
+            _prefetch(BC, soon, 0, PITCH, PITCH)
+            if not RANK:
+                _prefetch(Delta + base * D, soon, tl.program_id(1) * BLOCK, BLOCK, D)
         drive, y, new = delta * u, a[N] * u, ()
         for n in tl.static_range(N):
             state = tl.exp2(delta * a[n]) * h[n] + drive * bc[n]
@@ -149,14 +204,16 @@ def _replay(
             new = new + (state,)
         h = new
         _write(Y, here, step < count, d, D, y)
+        if RANK and Delta is not None:
+            _write(Delta + base * D, here, step < count, d, D, delta)
 
 
 @scan_kernel
 def _replay_backward(
     U, Delta, BC, Rates, Entering, Leaving, DY, Gained, DU, DDelta, DBC, DRates,
     slots, chunks, steps, length, line, stride, mirrored,
-    N: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    SOFTPLUS: tl.constexpr,
+    N: tl.constexpr, D: tl.constexpr, PITCH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    AHEAD: tl.constexpr, EARLY: tl.constexpr, UNROLL: tl.constexpr, SOFTPLUS: tl.constexpr,
 ):  # fmt: skip
     """Every gradient, from one sweep forward over the states h and one back over their gradients g.
 
@@ -176,9 +233,9 @@ def _replay_backward(
     ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
     for step in range(steps):
         u, delta, dy, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
-        bc = _scalars(BC, here, 2 * N, N)
+        bc = _scalars(BC, here, PITCH)
         live = step + 1 < count
-        place = _advance(place, live, move, turn, length)
+        place = tl.where(live, _advance(place, move, turn, length), place)
         pixel = base + place
         ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
         elapsed += delta
@@ -205,9 +262,9 @@ def _replay_backward(
     ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
     for step in range(steps):
         u, delta, dy, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
-        bc, gained = _scalars(BC, here, 2 * N, N), _read(Gained, here, step < count, d, D)
+        bc, gained = _scalars(BC, here, PITCH), _read(Gained, here, step < count, d, D)
         live = step + 1 < count
-        place = _advance(place, live, -move, -turn, length)
+        place = tl.where(live, _advance(place, -move, -turn, length), place)
         pixel = base + place
         ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
         drive, ddrive, new, new_da = delta * u, tl.full([ROWS, BLOCK], 0.0, tl.float32), (), ()
@@ -236,7 +293,7 @@ def _replay_backward(
 class Scan:
     """How one scan is cut into chunks and programs. It holds no tensor."""
 
-    def __init__(self, u: Tensor, states: int, direction: Direction):
+    def __init__(self, u: Tensor, states: int, direction: Direction, rank: int = 0):
         batch, height, width, channels = u.shape
         length = height * width
         held = LANES * (4 if states <= 8 else 2 if states <= 16 else 1)  # of each state, in one warp's registers
@@ -246,34 +303,36 @@ class Scan:
         waves = ceil_div(batch * blocks * length, at_once * MOST_STEPS)  # filled, but never overfilled
         steps = max(ceil_div(length, max(waves * at_once // (batch * blocks), 1)), FEWEST_STEPS)
         chunks = ceil_div(length, steps)
-        line, stride = (height, width) if direction.columns else (length, 1)
-        self.shape = (batch, chunks, states, channels)
+        line, stride = (height, width) if direction.columns and height > 1 else (length, int(length > 1))
+        self.rank, self.shape = rank, (batch, chunks, states, channels)
         self.grid = (ceil_div(batch * chunks, rows), blocks)
         self.sizes = (batch * chunks, chunks, ceil_div(length, chunks), length, line, stride, int(direction.backwards))
         self.constants = {"N": states, "D": channels, "ROWS": rows, "BLOCK": block, "num_warps": 1}
 
-    def _launch(self, kernel, *tensors: Tensor, **flags: bool) -> None:
-        launch(kernel, self.grid, *tensors, *self.sizes, **self.constants, **flags)
+    def _launch(self, kernel, x: Tensor, delta: Tensor | None, bc: Tensor, *tensors: Tensor, **flags: int) -> None:
+        launch(kernel, self.grid, x, delta, bc, *tensors, *self.sizes, PITCH=bc.shape[3], AHEAD=AHEAD, EARLY=EARLY, UNROLL=UNROLL, **self.constants, **flags, maxnreg=None if "SOFTPLUS" in flags else REGISTERS)
 
-    def _carried(self, x: Tensor, delta: Tensor, bc: Tensor, rates: Tensor, adjoint: bool) -> Tensor:
+    def _carried(self, x: Tensor, delta: Tensor | None, bc: Tensor, rates: Tensor, adjoint: bool) -> Tensor:
         batch, chunks, _, channels = self.shape
         if chunks == 1:
             return rates  # never read
         own, elapsed = rates.new_empty(self.shape), rates.new_empty(batch, chunks, channels)
-        self._launch(_sum_chunks, x, delta, bc, rates, own, elapsed, ADJOINT=adjoint)
+        rank = 0 if adjoint else self.rank
+        self._launch(_sum_chunks, x, None if rank else delta, bc, rates, own, elapsed, RANK=rank, ADJOINT=adjoint)
         return carry(own, elapsed, rates, adjoint)
 
-    def forward(self, u: Tensor, delta: Tensor, bc: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:
-        """y, and the state that enters each chunk. y grows as the cube of u, which half precision cannot hold."""
-        entering, y = self._carried(u, delta, bc, rates, False), rates.new_empty(u.shape)
-        self._launch(_replay, u, delta, bc, rates, entering, y)
+    def forward(
+        self, u: Tensor, delta: Tensor | None, bc: Tensor, rates: Tensor, dtype: torch.dtype = torch.float32
+    ) -> tuple[Tensor, Tensor]:
+        """y, and the state that enters each chunk. y grows as the cube of u, and in training it outgrows float16."""
+        entering, y = self._carried(u, delta, bc, rates, False), torch.empty_like(u, dtype=dtype)
+        self._launch(_replay, u, delta, bc, rates, entering, y, RANK=self.rank)
         return y, entering
 
     def backward(
-        self, dy: Tensor, u: Tensor, delta: Tensor, bc: Tensor, rates: Tensor, entering: Tensor, drates: Tensor,
-        softplus: bool = False,
-    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-        """The gradients of u, of delta (or of what it is the `softplus` of), and of B and C; adds to `drates`.
+        self, dy: Tensor, u: Tensor, delta: Tensor, bc: Tensor, rates: Tensor, entering: Tensor, drates: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of u, of delta (with a rank, before its softplus), and of B and C; adds to `drates`.
 
         The last is (batch, height, width, parts, 2 * N), to be summed over parts.
         """
@@ -284,7 +343,7 @@ class Scan:
             dy.new_empty(*u.shape[:3], self.grid[1], 2 * self.shape[2]),
         )
         tensors = (u, delta, bc, rates, entering, leaving, dy, torch.empty_like(dy), *gradients, drates)
-        self._launch(_replay_backward, *tensors, SOFTPLUS=softplus)
+        self._launch(_replay_backward, *tensors, SOFTPLUS=self.rank > 0)
         return gradients
 
 

@@ -9,6 +9,8 @@ import triton.language as tl
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
+LIFT = tl.constexpr(0.25)
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter has no assembly
 
 
 @triton.jit
@@ -51,12 +53,33 @@ def multiply(left, right, onto):
 
 
 @triton.jit
+def moments(x, USED: tl.constexpr):
+    """The mean and 1 / deviation of the first USED columns; the others must be zero."""
+    exact = x.to(tl.float32)
+    mean = tl.sum(exact, 1)[:, None] * (1 / USED)
+    if x.dtype == tl.float16:  # which has lost more digits than this difference can
+        variance = tl.maximum(tl.sum(exact * exact, 1)[:, None] * (1 / USED) - mean * mean, 0.0)
+    else:
+        centred = tl.where(tl.arange(0, x.shape[1])[None, :] < USED, exact - mean, 0.0)
+        variance = tl.sum(centred * centred, 1)[:, None] * (1 / USED)
+    return mean, tl.rsqrt(variance + 1e-5)
+
+
+@triton.jit
 def normalise(x, USED: tl.constexpr):
-    """A layer norm over the first USED columns, without its gain; the others must be zero. Also 1 / deviation."""
-    x = x.to(tl.float32)
-    x = tl.where(tl.arange(0, x.shape[1])[None, :] < USED, x - tl.sum(x, 1)[:, None] * (1 / USED), 0.0)
-    scale = tl.rsqrt(tl.sum(x * x, 1) * (1 / USED) + 1e-5)[:, None]
-    return x * scale, scale
+    """A layer norm without its gain, and 1 / deviation. The columns after USED are finite, but mean nothing."""
+    mean, scale = moments(x, USED)
+    return x * scale - mean * scale, scale
+
+
+@triton.jit
+def lifted(x, USED: tl.constexpr, inside):
+    """The norm plus LIFT, for pixels `inside` the picture; the others must be zero, and stay so.
+
+    A norm sums to zero, so the sum of a row of the next matrix meets LIFT alone, and serves as its bias.
+    """
+    mean, scale = moments(x, USED)
+    return (x * scale + (tl.where(inside, LIFT, 0.0) - mean * scale)).to(x.dtype)
 
 
 @triton.jit
@@ -68,24 +91,42 @@ def normalise_backward(dnormal, normal, scale, USED: tl.constexpr):
 
 
 @triton.jit
-def with_one(x, COLUMN: tl.constexpr):
-    """A column of ones turns a bias into a column of the next matrix."""
-    return tl.where(tl.arange(0, x.shape[1])[None, :] == COLUMN, 1.0, x)
-
-
-@triton.jit
 def sigmoid(x):
     root = tl.rsqrt(1.0 + tl.exp2(tl.minimum(x * -LOG2E, 126.0)))  # one instruction, where a division takes several
     return root * root
 
 
 @triton.jit
-def softplus(x):
-    """By a polynomial for log(1 + e) / e, good to 3e-7 of the result however small; 1 + e would round e away."""
+def fma(a, b, c):
+    """Left to itself, the assembler does not always take two float16 values in one instruction."""
+    if c.dtype == tl.float16 and COMPILED:
+        result = tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], c.dtype, True, 2)
+    else:
+        result = a * b + c
+    return result
+
+
+@triton.jit
+def silu(x, DTYPE: tl.constexpr):
+    if DTYPE == tl.float16 and COMPILED:
+        half = x.to(DTYPE) * 0.5
+        tanh = tl.inline_asm_elementwise("tanh.approx.f16x2 $0, $1;", "=r,r", [half], half.dtype, True, 2)
+        result = fma(half, tanh, half)
+    else:
+        result = (x * sigmoid(x.to(tl.float32))).to(DTYPE)
+    return result
+
+
+@triton.jit
+def softplus(x, DTYPE: tl.constexpr):
+    """By a polynomial for log(1 + e) / e, as good as DTYPE however small the result; 1 + e would round e away."""
     e = tl.exp2(tl.abs(x) * -LOG2E)
-    ratio = 0.177567866 + e * (-0.107850147 + e * (0.044211554 + e * -0.008573897))
-    ratio = 0.999999810 + e * (-0.499974483 + e * (0.332761618 + e * (-0.244995279 + e * ratio)))
-    return tl.where(x > 0, x, 0.0) + e * ratio
+    if DTYPE == tl.float16:
+        ratio = 0.99960691 + e * (-0.48641344 + e * (0.25402432 + e * -0.07434314))
+    else:
+        ratio = 0.177567866 + e * (-0.107850147 + e * (0.044211554 + e * -0.008573897))
+        ratio = 0.999999810 + e * (-0.499974483 + e * (0.332761618 + e * (-0.244995279 + e * ratio)))
+    return tl.maximum(x, 0.0) + e * ratio
 
 
 @triton.jit
