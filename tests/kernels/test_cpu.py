@@ -13,7 +13,7 @@ from torch import nn
 from himamba_cli.kernels.cpu import CpuBackend
 from himamba_cli.kernels.cpu.ffn import STRIP
 from himamba_cli.kernels.cpu.memory import RECYCLED, new_tensor
-from himamba_cli.kernels.cpu.simd import AVX512
+from himamba_cli.kernels.cpu.simd import AVX512, BFLOAT16
 from himamba_cli.kernels.layers import Fusion, GatedFFN, Mixer
 from himamba_cli.kernels.reference import REFERENCE
 from himamba_cli.models.himamba import DIRECTIONS, HiMamba, HiMambaConfig
@@ -197,10 +197,10 @@ def test_a_forked_process_gets_threads_of_its_own():
 def test_memory_is_used_again_only_once_no_view_of_it_is_left():
     view = new_tensor(RECYCLED.start).numpy()[:1]
     address = view.ctypes.data
-    others = [new_tensor(RECYCLED.start) for _ in range(5)]
+    others = [new_tensor(RECYCLED.start) for _ in range(20)]
     assert address not in [x.data_ptr() for x in others]
     del view
-    assert address in [x.data_ptr() for x in [new_tensor(RECYCLED.start) for _ in range(5)]]
+    assert address in [x.data_ptr() for x in [new_tensor(RECYCLED.start) for _ in range(20)]]
 
 
 def test_a_mixer_with_far_more_states_than_channels():
@@ -213,9 +213,18 @@ def test_features_of_the_wrong_width_never_reach_a_kernel():
         CpuBackend().gated_ffn(torch.zeros(1, 2, 2, 8), GatedFFN(16, 16))
 
 
+def assert_passes_as(processor, features, tests):
+    settings = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", tests]
+    run = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+
+
 @pytest.mark.skipif(not AVX512, reason="the tests above already ran the portable code")
 def test_the_portable_code_for_processors_without_avx512():
-    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "mixer or gated_ffn or conv or stem"]
-    run = subprocess.run(command, env=os.environ | haswell, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout
+    assert_passes_as("haswell", "+avx2,+fma", "mixer or gated_ffn or conv or stem")
+
+
+@pytest.mark.skipif(not BFLOAT16, reason="needs a processor that has VNNI and does not use it")
+def test_the_products_for_processors_with_vnni():
+    assert_passes_as("icelake-server", "+avx512f,+avx512dq,+avx512bw,+avx512vl,+avx512vnni", "conv_with or conv_shows")

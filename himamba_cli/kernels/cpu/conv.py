@@ -10,7 +10,7 @@ from himamba_cli.kernels.cpu.matmul import add_outer_products, matmul_and_fetch
 from himamba_cli.kernels.cpu.memory import Memory, bands, grid, in_parallel, new_tensor
 from himamba_cli.kernels.cpu.operation import run
 from himamba_cli.kernels.cpu.rows import NO_GRID, Grid, Rows, columns, line_of, part, slot
-from himamba_cli.kernels.cpu.simd import kernel, step
+from himamba_cli.kernels.cpu.simd import INT16, kernel, step
 from himamba_cli.kernels.cpu.steps import SEGMENT, add_scaled, add_sums, clear, copy
 
 
@@ -85,12 +85,12 @@ class Convolution:
     """
 
     def __init__(self, half: bool, split: int = 1, exact: bool = False, input_gradient: bool = True):
-        """`exact` keeps the forward pass in float32."""
+        """`exact` keeps bfloat16, with its 8 bits, out of the forward pass."""
         self.half, self.split, self.exact, self.input_gradient = half, split, exact, input_gradient
 
     def pack(self, memory: Memory, weights: Sequence[Tensor]) -> tuple[Rows, ...]:
         taps, bias = weights
-        matrices = (memory.holding(row, self.half and not self.exact) for row in taps.flatten(1, 2))
+        matrices = (memory.holding(row, self.half and (INT16 or not self.exact)) for row in taps.flatten(1, 2))
         return *matrices, memory.holding(bias), memory.holding(torch.ones_like(bias))
 
     def forward(self, w: tuple[Rows, ...], recording: bool, x: Tensor, residual: Tensor | None) -> Tensor:

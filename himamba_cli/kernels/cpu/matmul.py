@@ -39,6 +39,7 @@ from himamba_cli.kernels.cpu.simd import (
     INTEGERS,
     LANES,
     VECTOR,
+    VNNI,
     Vector,
     broadcast,
     call,
@@ -76,8 +77,11 @@ def _multiply_add(builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, b: ir.Valu
     if BFLOAT16:
         pairs = (builder.bitcast(factor, PAIRS) for factor in (a, b))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)
-    name = "llvm.x86.avx512.pmaddw.d.512" if AVX512 else "llvm.x86.avx2.pmadd.wd"
-    return builder.add(sums, call(builder, name, INTEGERS, builder.bitcast(a, SHORTS), builder.bitcast(b, SHORTS)))
+    if VNNI:  # the saturating form, because LLVM splits the plain one in two
+        pairs = (builder.bitcast(factor, INTEGERS) for factor in (a, b))
+        return call(builder, f"llvm.x86.avx512.vpdpwssds.{32 * LANES}", INTEGERS, sums, *pairs)
+    pairs = (builder.bitcast(factor, SHORTS) for factor in (a, b))
+    return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", INTEGERS, *pairs))
 
 
 def _build_tile(builder: ir.IRBuilder, args: list[ir.Value], vectors: int, half: bool) -> None:
@@ -175,16 +179,15 @@ def _pair_rows(x: Rows, address: int) -> Rows:
 
 @step
 def _pair_columns(x: Rows, address: int) -> Rows:
-    width, lengths = (x.width + 1) // 2, on_stack()
+    width, last, lengths = (x.width + 1) // 2, (x.width - 1) // LANES * LANES, on_stack()
     pairs = Rows(address, (width + INT16 + LANES - 1) // LANES * LANES, x.height, width)
     for first in range(0, x.height, LANES):
         run, out = part(x, first, min(LANES, x.height - first)), part(pairs, first, 0)
         if INT16:
             for i in range(run.height):
-                squares = splat(0)
-                for c in range(0, x.width, LANES):
-                    value = load_edge(run, i, c)
-                    squares += value * value
+                squares = load_edge(run, i, last) * load_edge(run, i, last)
+                for c in range(0, last, LANES):
+                    squares += load(run, i, c) * load(run, i, c)
                 store(lengths, i, 0, squares)
             unit = _unit(totals(lengths, 0, 0))
             store(lengths, 0, 0, unit)

@@ -21,30 +21,33 @@ from himamba_cli.kernels.cpu.simd import LANES
 from himamba_cli.kernels.layers import Direction
 
 BLOCK = 2**14  # floats taken ahead of need, which serve the small buffers that follow
-RECYCLED = range(2**18, 2**24)  # floats
-_freed: deque[np.ndarray] = deque(maxlen=4)
+RECYCLED = range(2**15, 2**24)  # sizes of tensors, in floats
+MOST_IDLE = 2**25  # floats in freed blocks beside which a new one may be made
+_freed: deque[np.ndarray] = deque(maxlen=12)
 
 
 def dense(x: Tensor) -> Tensor:
     return x.float().contiguous()
 
 
+def _block(size: int) -> np.ndarray:
+    with suppress(IndexError):  # another thread took the last
+        for _ in range(len(_freed)):
+            if (block := _freed.popleft()).size == size:
+                return block
+            _freed.append(block)
+        while sum(block.size for block in _freed.copy()) > MOST_IDLE:
+            _freed.popleft()
+    return np.empty(size, np.float32)
+
+
 def new_tensor(*shape: int) -> Tensor:
-    """Page faults can take as long as a kernel. So NumPy asks for huge pages, and large blocks are used again."""
-    size = math.prod(shape)
-    if size not in RECYCLED:
+    """Page faults can take as long as a kernel. So NumPy asks for huge pages, and freed blocks are used again."""
+    if math.prod(shape) not in RECYCLED:
         return torch.from_numpy(np.empty(shape, np.float32))
-    for _ in range(len(_freed)):
-        with suppress(IndexError):  # another thread took the last
-            block = _freed.popleft()
-            if block.size >= 2 * size:
-                _freed.append(block)
-            elif block.size >= size:
-                break
-    else:
-        block = np.empty(size, np.float32)
-    array = block[:size].reshape(shape)
-    weakref.finalize(array, _freed.append, block)
+    block = _block(math.prod(shape))
+    array = block.reshape(shape)
+    weakref.finalize(array, _freed.append, block).atexit = False
     return torch.from_numpy(array)
 
 

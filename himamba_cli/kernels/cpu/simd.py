@@ -27,8 +27,9 @@ _FEATURES = _PROCESSOR[2].split(",")
 AVX512 = {"+avx512dq", "+avx512bw"} <= set(_FEATURES)
 # Xeons with AMX have the bfloat16 dot product too, but run it at half the speed of float32.
 BFLOAT16 = AVX512 and "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES
-# Elsewhere, int16 products are up to twice as fast as float32. On Arm, and with AVX-512 but no VNNI, they are level.
-INT16 = not BFLOAT16 and ("+avx512vnni" if AVX512 else "+avx2") in _FEATURES
+VNNI = "+avx512vnni" in _FEATURES or "+avxvnni" in _FEATURES
+# Elsewhere, int16 products are up to twice as fast as float32. On Arm, and with AVX-512 but no VNNI, they gain nothing.
+INT16 = not BFLOAT16 and (VNNI if AVX512 else "+avx2" in _FEATURES)
 LANES = 16 if AVX512 else 8
 LOG2E = 1.4426950408889634
 
