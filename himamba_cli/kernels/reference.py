@@ -74,7 +74,7 @@ class Backend:
         return 170 * channels
 
     def scan(self, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, direction: Direction) -> Tensor:
-        """Eq. 3 without D. u, delta: (batch, height, width, D); A: (D, N); B, C: (batch, height, width, N)."""
+        """Eq. 3 without D. u, delta >= 0: (batch, height, width, D); A < 0: (D, N); B, C: (batch, height, width, N)."""
         u_line, delta_line, B_line, C_line = (to_sequence(x.float(), direction) for x in (u, delta, B, C))
         return to_grid(chunked_scan(u_line, delta_line, A, B_line, C_line), u.shape[1], u.shape[2], direction)
 
@@ -109,11 +109,11 @@ class Backend:
         return y if residual is None else residual + y
 
     def stem(self, image: Tensor, layer: nn.Conv2d) -> Tensor:
-        """From (batch, 3, height, width) in [0, 1] to features, in full precision."""
+        """From (batch, 3, height, width) in [0, 1] to features, good to 11 bits or more."""
         return layer(image - 0.5).permute(0, 2, 3, 1)
 
     def head(self, x: Tensor, layer: nn.Conv2d, scale: int) -> Tensor:
-        """From features to (batch, 3, height * scale, width * scale) with any strides, in full precision."""
+        """From features to (batch, 3, height * scale, width * scale) with any strides, in float32."""
         return F.pixel_shuffle(layer(x.permute(0, 3, 1, 2)), scale) + 0.5
 
 

@@ -1,6 +1,7 @@
 """Features as the kernels keep them, padded with zeros, and their layer norm, which every layer starts with."""
 
 # mypy: allow-untyped-defs
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from himamba_cli.kernels.gpu.launch import over_pixels, padded, span
-from himamba_cli.kernels.gpu.tiles import lifted, load, normalise, normalise_backward, own_rows, store
+from himamba_cli.kernels.gpu.launch import ceil_div, launch, machine, over_pixels, padded, span
+from himamba_cli.kernels.gpu.tiles import add_row, lifted, load, load_row, normalise, normalise_backward, own_rows, store
 
 pixel_kernel = triton.jit(do_not_specialize=["pixels"])
 
@@ -32,16 +33,24 @@ def _norm(X, Normal, pixels, C: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.cons
 
 @pixel_kernel
 def _norm_backward(
-    X, DNormal, Direct, DX, pixels, C: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
-    ROWS: tl.constexpr,
+    X, dnormals, DResult, Skip, DX, DSkip, pixels, PARTS: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr,
+    SPAN: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    rows, c = own_rows(ROWS), tl.arange(0, SPAN)
-    x = load(X, rows, pixels, c, WIDTH)
-    normal, scale = normalise(x, C)
-    dx = normalise_backward(load(DNormal, rows, pixels, c, WIDTH), normal, scale, C)
-    if Direct is not None:
-        dx += load(Direct, rows, pixels, c, WIDTH)
-    store(DX, rows, pixels, c, WIDTH, dx)
+    c, dskip = tl.arange(0, SPAN), tl.full([ROWS, SPAN], 0.0, tl.float32)
+    for first in range(tl.program_id(0) * ROWS, pixels, tl.num_programs(0) * ROWS):
+        rows, dnormal = first + tl.arange(0, ROWS), tl.full([ROWS, SPAN], 0.0, tl.float32)
+        x = load(X, rows, pixels, c, WIDTH)
+        for part in tl.static_range(PARTS):
+            dnormal += load(dnormals[part], rows, pixels, c, WIDTH)
+        normal, scale = normalise(x, C)
+        dx = normalise_backward(dnormal, normal, scale, C)
+        if Skip is not None:
+            dresult = load(DResult, rows, pixels, c, WIDTH).to(tl.float32)
+            dx += load_row(Skip, c, C) * dresult
+            dskip += x * dresult
+        store(DX, rows, pixels, c, WIDTH, dx)
+    if Skip is not None:
+        add_row(DSkip, c, C, tl.sum(dskip, 0))
 
 
 def norm(x: Tensor, channels: int) -> Tensor:
@@ -50,10 +59,14 @@ def norm(x: Tensor, channels: int) -> Tensor:
     return normal
 
 
-def norm_backward(x: Tensor, dnormal: Tensor, direct: Tensor | None, channels: int) -> Tensor:
-    """The gradient of x, from that of its norm and what reaches it directly."""
-    dx = torch.empty_like(x)
-    over_pixels(_norm_backward, x, dnormal, direct, dx, **_tiling(channels))
+def norm_backward(
+    x: Tensor, dnormals: Sequence[Tensor], channels: int, dresult: Tensor | None = None, skip: Tensor | None = None,
+    dskip: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """The gradient of x, from the parts of its norm's and from a result that has `skip * x` in it. Adds to `dskip`."""
+    dx, sizes, pixels = torch.empty_like(x), _tiling(channels), x.numel() // x.shape[3]
+    programs = min(ceil_div(pixels, sizes["ROWS"]), 5 * machine(x.device).multiprocessors)
+    launch(_norm_backward, (programs,), x, tuple(dnormals), dresult, skip, dx, dskip, pixels, len(dnormals), **sizes)
     return dx
 
 

@@ -14,12 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from himamba_cli.kernels.gpu import sliding
-from himamba_cli.kernels.gpu.convolution import convolve, convolve_backward
+from himamba_cli.kernels.gpu.convolution import convolve
+from himamba_cli.kernels.gpu.depthwise import blocks_of, depthwise_backward, empty_folds
 from himamba_cli.kernels.gpu.features import feature_sizes, new_features, norm, norm_backward, pixel_kernel
 from himamba_cli.kernels.gpu.folding import STRIP, FoldCache, fold_input, fold_matrix, zeros_like_each
-from himamba_cli.kernels.gpu.launch import ceil_div, is_narrow, launch, over_pixels, padded, tiling
-from himamba_cli.kernels.gpu.products import add_outer
-from himamba_cli.kernels.gpu.tiles import add_column_sums, load, load_row, multiply, own_rows, store
+from himamba_cli.kernels.gpu.launch import launch, over_tiles, padded, span
+from himamba_cli.kernels.gpu.tiles import add, load, load_row, multiply, own_rows, store
 from himamba_cli.kernels.layers import GatedFFN
 
 PAIRS = tl.constexpr(sliding.BLOCK.value // 2)  # of hidden channels, in a sliding block
@@ -37,9 +37,9 @@ class Parameters(NamedTuple):
 
 
 class Folded(NamedTuple):
-    linear: Tensor  # (2 * D, WIDTH)
-    taps: Tensor  # (2 * D, 10)
-    dense: Tensor  # (2 * D, 3, 3, WIDTH)
+    linear: Any  # (2 * D, WIDTH)
+    taps: Any  # (2 * D, 10)
+    dense: Any  # (2 * D, 3, 3, WIDTH), in place of those two
     out: Tensor  # (WIDTH, D)
 
 
@@ -50,9 +50,8 @@ def _fold_ffn(
 ):  # fmt: skip
     half = tl.program_id(1)
     fold_input(
-        raw, draw, folded.linear + half * (D * WIDTH), folded.taps + half * (D * 10),
-        folded.dense + half * (D * 9 * WIDTH), half, INNER, D, C, WIDTH, SPAN, True, BACKWARD,
-    )  # fmt: skip
+        raw, draw, folded.linear, folded.taps, folded.dense, half, half * D, INNER, D, C, WIDTH, SPAN, True, BACKWARD
+    )
     if half == 0:
         c, d = tl.arange(0, SPAN), own_rows(STRIP)
         fold_matrix(raw.out_proj, draw.out_proj, c, d, C, INNER, 1.0, folded.out, c, d, WIDTH, D, BACKWARD)
@@ -66,8 +65,8 @@ def _launch_fold(raw: Parameters, folded: Folded, gradients: Parameters | None =
 
 
 def _fold(raw: Parameters, like: Tensor) -> Folded:
-    (width, inner), new = map(padded, raw.out_proj.shape), like.new_empty
-    folded = Folded(new(2 * inner, width), new(2 * inner, 10), new(2 * inner, 3, 3, width), new(width, inner))
+    width, inner = map(padded, raw.out_proj.shape)
+    folded = Folded(*empty_folds(like, 2 * inner, width, MOST_BLOCKS), like.new_empty(width, inner))
     _launch_fold(raw, folded)
     return folded
 
@@ -92,7 +91,7 @@ def _slide_gate(
         normal = sliding.read_line(X, Normal, segments, step, height, width, lines, pixels, C, WIDTH, c)
         rows, moved, products = sliding.finished(segments, step - 1, height, width, lines, pixels), (), ()
         for b in tl.static_range(BLOCKS):
-            hidden, next_window = sliding.slide(blocks[b], windows[b], normal, WHOLE)
+            hidden, next_window = sliding.slide(blocks[b][1], windows[b], sliding.by_position(blocks[b][0], normal, WHOLE))
             eights = tl.reshape(sliding.as_tile(hidden), [PAIRS // 8, 2, 8, sliding.PIXELS])
             first, second = tl.split(tl.reshape(tl.permute(eights, [3, 0, 2, 1]), [sliding.PIXELS, PAIRS, 2]))
             if Hidden is not None:
@@ -109,37 +108,37 @@ def _slide_gate(
 
 @pixel_kernel
 def _gate(
-    X, Hidden, Out, Skip, Y, pixels,
-    D: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    X, Hidden, Out, Skip, Y, pixels, D: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    rows, c = own_rows(ROWS), tl.arange(0, SPAN)
-    result = tl.full([ROWS, SPAN], 0.0, tl.float32)
-    for start in range(0, D, BLOCK):
-        d = start + tl.arange(0, BLOCK)
-        product = load(Hidden, 2 * rows, 2 * pixels, d, D) * load(Hidden, 2 * rows + 1, 2 * pixels, d, D)
-        result = multiply(product, tl.trans(load(Out, c, WIDTH, d, D)), result)
-    if Skip is not None:
-        result += load_row(Skip, c, C) * load(X, rows, pixels, c, WIDTH)
-    store(Y, rows, pixels, c, WIDTH, result)
+    c = tl.arange(0, SPAN)
+    for start in tl.range(tl.program_id(0) * ROWS, pixels, tl.num_programs(0) * ROWS, num_stages=STAGES):
+        rows, result = start + tl.arange(0, ROWS), tl.full([ROWS, SPAN], 0.0, tl.float32)
+        for block in range(0, D, BLOCK):
+            d = block + tl.arange(0, BLOCK)
+            product = load(Hidden, 2 * rows, 2 * pixels, d, D) * load(Hidden, 2 * rows + 1, 2 * pixels, d, D)
+            result = multiply(product, tl.trans(load(Out, c, WIDTH, d, D)), result)
+        if Skip is not None:
+            result += load_row(Skip, c, C) * load(X, rows, pixels, c, WIDTH)
+        store(Y, rows, pixels, c, WIDTH, result)
 
 
 @pixel_kernel
 def _gate_backward(
-    X, Hidden, Out, Skip, DResult, DX, DHidden, Product, DSkip, pixels,
-    D: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    DY, Hidden, Out, DHidden, DOut, pixels, D: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    rows, c = own_rows(ROWS), tl.arange(0, SPAN)
-    dresult = load(DResult, rows, pixels, c, WIDTH)
-    if Skip is not None:
-        store(DX, rows, pixels, c, WIDTH, load_row(Skip, c, C) * dresult)
-        add_column_sums(DSkip, c, C, dresult.to(tl.float32) * load(X, rows, pixels, c, WIDTH))
-    for start in range(0, D, BLOCK):
-        d = start + tl.arange(0, BLOCK)
+    c, d = tl.arange(0, SPAN), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    out, dout = load(Out, c, WIDTH, d, D), tl.full([SPAN, BLOCK], 0.0, tl.float32)
+    for start in tl.range(tl.program_id(0) * ROWS, pixels, tl.num_programs(0) * ROWS, num_stages=STAGES):
+        rows = start + tl.arange(0, ROWS)
+        dy = load(DY, rows, pixels, c, WIDTH)
         first, second = load(Hidden, 2 * rows, 2 * pixels, d, D), load(Hidden, 2 * rows + 1, 2 * pixels, d, D)
-        dproduct = multiply(dresult, load(Out, c, WIDTH, d, D), None)
+        dproduct = multiply(dy, out, None).to(dy.dtype)
         store(DHidden, 2 * rows, 2 * pixels, d, D, dproduct * second)
         store(DHidden, 2 * rows + 1, 2 * pixels, d, D, dproduct * first)
-        store(Product, rows, pixels, d, D, first * second)
+        dout = multiply(tl.trans(dy), first * second, dout)
+    add(DOut, c, WIDTH, d, D, dout)
 
 
 class _GatedFFN(torch.autograd.Function):
@@ -147,15 +146,17 @@ class _GatedFFN(torch.autograd.Function):
     def forward(ctx: Any, folded: Folded, training: bool, x: Tensor, skip: Tensor | None, *raw: Tensor) -> Tensor:
         channels, inner = len(raw[0]), folded.out.shape[1]
         y, sizes = new_features(x, x.shape[:3], channels), {"D": inner, **feature_sizes(channels)}
-        if is_narrow(x, channels) and (blocks := ceil_div(inner, PAIRS.value)) <= MOST_BLOCKS:
+        if folded.dense is None:
             normal, hidden = (torch.empty_like(x), x.new_empty(*x.shape[:3], 2 * inner)) if training else (None, None)
+            blocks = blocks_of(2 * inner)
             sliding.over_segments(
-                _slide_gate, x, folded.linear, folded.taps, folded.out, skip, y, normal, hidden, BLOCKS=blocks, **sizes
-            )
+                _slide_gate, x, folded.linear, folded.taps, folded.out, skip, y, normal, hidden,
+                resident=sliding.RESIDENT[blocks], BLOCKS=blocks, **sizes,
+            )  # fmt: skip
         else:
             normal = norm(x, channels)
             hidden = convolve(normal, folded.dense)
-            over_pixels(_gate, x, hidden, folded.out, skip, y, **sizes, **tiling(x, inner))
+            over_tiles(_gate, x, hidden, folded.out, skip, y, **sizes)
         ctx.folded = folded
         ctx.save_for_backward(x, normal, skip, hidden, *raw)
         return y
@@ -163,16 +164,16 @@ class _GatedFFN(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (x, normal, skip, hidden, *raw), folded, dy = ctx.saved_tensors, ctx.folded, dy.contiguous()
-        channels, inner = len(raw[0]), folded.out.shape[1]
-        dout, dskip, *draw = zeros_like_each([folded.out, skip, *raw])
-        dx = None if skip is None else torch.empty_like(x)
-        dhidden, product = torch.empty_like(hidden), x.new_empty(*x.shape[:3], inner)
-        sizes = {"D": inner, **feature_sizes(channels), **tiling(x, inner, backward=True)}
-        over_pixels(_gate_backward, x, hidden, folded.out, skip, dy, dx, dhidden, product, dskip, **sizes)
-        add_outer(dout, dy, product)
-        dnormal, ddense = convolve_backward(dhidden, normal, folded.dense)
-        _launch_fold(Parameters(*raw), folded._replace(dense=ddense, out=dout), Parameters(*draw))
-        return None, None, norm_backward(x, dnormal, dx, channels), dskip, *draw
+        dskip, *zeros = zeros_like_each([skip, *folded._replace(dense=None), *raw])
+        dfolded, draw = Folded(*zeros[: len(folded)]), Parameters(*zeros[len(folded) :])
+        dhidden, (width, inner) = torch.empty_like(hidden), folded.out.shape
+        over_tiles(
+            _gate_backward, dy, hidden, folded.out, dhidden, dfolded.out, D=inner, split=True, WIDTH=width,
+            SPAN=span(width),
+        )  # fmt: skip
+        dnormals, dfolded = depthwise_backward(dhidden, normal, folded, dfolded)
+        _launch_fold(Parameters(*raw), dfolded, draw)
+        return None, None, norm_backward(x, dnormals, len(raw[0]), dy, skip, dskip), dskip, *draw
 
 
 def run_ffn(x: Tensor, layer: GatedFFN, skip: Tensor | None, cache: FoldCache) -> Tensor:

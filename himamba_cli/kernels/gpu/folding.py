@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from himamba_cli.kernels.gpu.launch import padded
-from himamba_cli.kernels.gpu.tiles import LIFT, add_column_sums, load, load_row, store
+from himamba_cli.kernels.gpu.tiles import LIFT, add_row, load, load_row, store
 
 STRIP = tl.constexpr(16)
 Folded = TypeVar("Folded")
@@ -39,16 +39,16 @@ def fold_matrix(
 
 @triton.jit
 def fold_input(
-    raw, draw, Linear, Taps, Dense, half, INNER: tl.constexpr, D: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr,
+    raw, draw, Linear, Taps, Dense, half, first, INNER: tl.constexpr, D: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr,
     SPAN: tl.constexpr, BIASED: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """The norm's gain and shift and one half of `in_proj`, as Linear (D, WIDTH) for a lifted norm.
+    """The norm's gain and shift and one half of `in_proj`, for a lifted norm, into D rows from `first`.
 
-    The depthwise 3x3 after it goes to Taps (D, 10), and the product of the two to Dense (D, 9, WIDTH), which is for
-    cuDNN. The gradient is that of Dense if there is one.
+    They go to Linear (rows, WIDTH) and any depthwise 3x3 after them to Taps (rows, 10), or else the product of the two
+    goes to Dense (rows, 9, WIDTH), which is for cuDNN.
     """
     d, c = tl.program_id(0) * STRIP + tl.arange(0, STRIP), tl.arange(0, SPAN)
-    real, used = d < INNER, c[None, :] < C
+    real, used, row, end = d < INNER, c[None, :] < C, first + d, first + D
     source = tl.where(real, half * INNER + d, 2 * INNER)
     weight = load(raw.in_proj, source, 2 * INNER, c, C)
     gain, shift = load_row(raw.gain, c, C), load_row(raw.shift, c, C)
@@ -57,19 +57,24 @@ def fold_input(
         bias += tl.load(raw.in_bias + source, real, 0.0)
     linear = tl.where(used, weight * gain + ((bias / LIFT - tl.sum(weight * gain, 1)) / C)[:, None], 0.0)
     dlinear = tl.full([STRIP, SPAN], 0.0, tl.float32)
-    if not BACKWARD:
-        store(Linear, d, D, c, WIDTH, linear)
-    elif Dense is None:
-        dlinear = tl.where(used, load(Linear, d, D, c, WIDTH), 0.0)
-    if Taps is not None and not BACKWARD:
+    if Linear is not None:
+        if BACKWARD:
+            dlinear = tl.where(used, load(Linear, row, end, c, WIDTH), 0.0)
+        else:
+            store(Linear, row, end, c, WIDTH, linear)
+    if Taps is not None:
         k = tl.arange(0, 16)
-        offsets = tl.load(raw.taps_bias + source, real, 0.0)[:, None]
-        store(Taps, d, D, k, 10, tl.where(k[None, :] == 9, offsets, load(raw.taps, source, 2 * INNER, k, 9)))
+        if BACKWARD:
+            store(draw.taps, source, 2 * INNER, k, 9, load(Taps, row, end, k, 10))
+            tl.store(draw.taps_bias + source, tl.load(Taps + row * 10 + 9), real)
+        else:
+            offsets = tl.load(raw.taps_bias + source, real, 0.0)[:, None]
+            store(Taps, row, end, k, 10, tl.where(k[None, :] == 9, offsets, load(raw.taps, source, 2 * INNER, k, 9)))
     if Dense is not None:
         for tap in tl.static_range(9):
             factor = tl.load(raw.taps + source * 9 + tap, real, 0.0)[:, None]
             if BACKWARD:
-                gradient = tl.where(used, load(Dense, d * 9 + tap, D * 9, c, WIDTH).to(tl.float32), 0.0)
+                gradient = tl.where(used, load(Dense, row * 9 + tap, end * 9, c, WIDTH).to(tl.float32), 0.0)
                 dlinear += factor * gradient
                 tl.store(draw.taps + source * 9 + tap, tl.sum(gradient * linear, 1), real)
                 if tap == 4:
@@ -78,13 +83,13 @@ def fold_input(
                 product = factor * linear
                 if tap == 4:
                     product += tl.where(used, tl.load(raw.taps_bias + source, real, 0.0)[:, None] / (C * LIFT), 0.0)
-                store(Dense, d * 9 + tap, D * 9, c, WIDTH, product)
+                store(Dense, row * 9 + tap, end * 9, c, WIDTH, product)
     if BACKWARD:
         level = tl.sum(dlinear, 1) / C
         dlinear, dbias = dlinear - level[:, None], level / LIFT
         store(draw.in_proj, source, 2 * INNER, c, C, dlinear * gain + dbias[:, None] * shift)
-        add_column_sums(draw.gain, c, C, dlinear * weight)
-        add_column_sums(draw.shift, c, C, dbias[:, None] * weight)
+        add_row(draw.gain, c, C, tl.sum(dlinear * weight, 0))
+        add_row(draw.shift, c, C, tl.sum(dbias[:, None] * weight, 0))
         if BIASED:
             tl.store(draw.in_bias + source, dbias, real)
 

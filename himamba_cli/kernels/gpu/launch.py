@@ -52,20 +52,37 @@ def span(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length())
 
 
-def tiling(x: Tensor, inner: int, backward: bool = False) -> dict[str, int]:
-    """For a kernel that takes ROWS pixels of features `x`, SPAN wide, through `inner` channels, BLOCK at a time.
+TUNE = {
+    "merge": (64, 128, 4, 3, 2),
+    "merge_backward": (32, 128, 8, 3, 1),
+    "select_backward": (32, 128, 4, 3, 2),
+    "_gate_backward": (64, 32, 4, 3, 3),
+}
 
-    The sizes are about the largest that stay in registers.
+
+def over_tiles(kernel, x: Tensor, *arguments, D: int, split: bool = False, **constants) -> None:
+    """Launches `kernel(x, *arguments, pixels)`, whose programs take ROWS pixels at a time until none are left.
+
+    They take D inner channels BLOCK at a time: in turn, or each its own block if `split`.
     """
+    rows, block, warps, stages, resident = tiling(kernel, x, D)
+    pixels, blocks = x.numel() // x.shape[-1], ceil_div(D, block) if split else 1
+    shares = min(ceil_div(pixels, rows), max(resident * machine(x.device).multiprocessors // blocks, 1))
+    sizes = {"D": D, "ROWS": rows, "BLOCK": block, "STAGES": stages, "num_warps": warps}
+    launch(kernel, (shares, blocks), x, *arguments, pixels, **sizes, **constants)
+
+
+def tiling(kernel, x: Tensor, inner: int) -> tuple[int, int, int, int, int]:
     across = span(x.shape[-1])
     if not on_tensor_cores(x):
-        rows, block, warps = 16, 32 if across <= 64 else 16, 4
-    elif across <= 64:
-        hopper = machine(x.device).generation == 9  # whose products take 64 rows, and operands from shared memory
-        rows, block, warps = (32, 64, 4) if backward else (64 if hopper else 32, 128, 4)
-    else:
-        rows, block, warps = (16 if backward else 32), 64, 8 if across > 128 else 4
-    return {"ROWS": rows, "BLOCK": min(block, span(inner)), "num_warps": warps}
+        return 16, min(32 if across <= 64 else 16, span(inner)), 4, 1, 4
+    if across > 64 or inner > 128 or kernel.__name__ not in TUNE:
+        return 32, min(64 if across <= 128 else 32, span(inner)), 8 if across > 64 else 4, 1, 2
+    rows, block, warps, stages, resident = TUNE[kernel.__name__]
+    if machine(x.device).generation != 9:
+        rows, stages = 32, 2
+    smaller = block // min(block, span(inner))
+    return rows, block // smaller, max(warps // smaller, 4), stages, min(resident * smaller, 5)
 
 
 def launch(kernel, grid: tuple[int, ...], *arguments, num_stages: int = 1, **constants) -> None:

@@ -9,17 +9,17 @@ import triton.language as tl
 
 from himamba_cli.kernels.gpu.features import pixel_kernel
 from himamba_cli.kernels.gpu.tiles import (
-    add_column_sums,
+    add,
+    add_row,
+    fma,
     lifted,
     load,
     load_row,
     moments,
     multiply,
-    normalise,
     normalise_backward,
-    own_rows,
-    sigmoid,
     silu,
+    silu_slope,
     store,
 )
 
@@ -53,7 +53,7 @@ def _weights(Gate, Out, Gain, Shift, d, c, INNER: tl.constexpr, D: tl.constexpr,
 def _add_gated(result, y, mean, scale, normal, weights):
     gate, out, gain, shift = weights
     value = (y * scale - mean * scale).to(out.dtype) * gain + shift
-    return multiply(value * silu(multiply(normal, gate, None), out.dtype), out, result)
+    return multiply(value * silu(multiply(normal, gate, None).to(out.dtype)), out, result)
 
 
 @triton.jit(do_not_specialize=["height", "width", "down", "across", "pixels"])
@@ -94,43 +94,36 @@ def merge(
 
 @pixel_kernel
 def merge_backward(
-    X, Y, Gate, Out, Gain, Shift, Skip, DResult, DX, DY, DZ, Gated, DGain, DShift, DSkip, pixels,
-    INNER: tl.constexpr, D: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    Normal, Y, Gate, Out, Gain, Shift, DResult, DNormal, DY, DGate, DOut, DGain, DShift, pixels, INNER: tl.constexpr,
+    D: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
-    """DZ and Gated are for the gradients of the two matrices, which would not fit in registers here."""
-    rows, c = own_rows(ROWS), tl.arange(0, SPAN)
-    dresult = load(DResult, rows, pixels, c, WIDTH)
-    mean, scale = _moments(Y, rows, pixels, INNER, D, BLOCK)
-    normal = lifted(load(X, rows, pixels, c, WIDTH), C, True)
-    dnormal, level = tl.full([ROWS, SPAN], 0.0, tl.float32), tl.full([ROWS], 0.0, tl.float32)
-    slope = level
-    for start in range(0, D, BLOCK):
-        d = start + tl.arange(0, BLOCK)
-        y, gain = (load(Y, rows, pixels, d, D) - mean) * scale, load_row(Gain, d, INNER)
-        value, gate = y * gain + load_row(Shift, d, INNER), load(Gate, d, D, c, WIDTH)
-        z, dgated = multiply(normal, tl.trans(gate), None), multiply(dresult, load(Out, c, WIDTH, d, D), None)
-        share = sigmoid(z)
-        dz, dvalue = dgated * value * share * (1 + z * (1 - share)), dgated * z * share
-        store(Gated, rows, pixels, d, D, value * z * share)
-        store(DZ, rows, pixels, d, D, dz)
-        dnormal = multiply(dz, gate, dnormal)
-        add_column_sums(DGain, d, INNER, dvalue * y)
-        add_column_sums(DShift, d, INNER, dvalue)
-        store(DY, rows, pixels, d, D, dvalue * gain)
-        level += tl.sum(dvalue * gain, 1)
-        slope += tl.sum(dvalue * gain * y, 1)
-    tl.debug_barrier()
-    for start in range(0, D, BLOCK):  # back through y's norm, now that whole rows are summed
-        d = start + tl.arange(0, BLOCK)
-        y = (load(Y, rows, pixels, d, D) - mean) * scale
-        dy = scale * (load(DY, rows, pixels, d, D) - (level[:, None] + y * slope[:, None]) * (1 / INNER))
-        tl.debug_barrier()
-        store(DY, rows, pixels, d, D, tl.where(d[None, :] < INNER, dy, 0.0))
-    x = load(X, rows, pixels, c, WIDTH)
-    exact, spread = normalise(x, C)
-    dx = normalise_backward(dnormal, exact, spread, C)
-    if Skip is not None:
-        dx += load_row(Skip, c, C) * dresult
-        add_column_sums(DSkip, c, C, x.to(tl.float32) * dresult)
-    store(DX, rows, pixels, c, WIDTH, dx)
+    """Tiles are (channels, pixels), which leaves sums over pixels to one thread.
+
+    Each block writes its own part of DNormal. If there are several, DY is the gradient of y's norm, not yet of y.
+    """
+    c, d = tl.arange(0, SPAN), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    DNormal += tl.program_id(1) * pixels.to(tl.int64) * WIDTH
+    gate, out = load(Gate, d, D, c, WIDTH), tl.trans(load(Out, c, WIDTH, d, D))
+    dtype: tl.constexpr = Gate.dtype.element_ty
+    gain, shift = tl.load(Gain + d, d < INNER, 0.0)[:, None].to(dtype), tl.load(Shift + d, d < INNER, 0.0)[:, None].to(dtype)
+    dgate, dgain = tl.full([BLOCK, SPAN], 0.0, tl.float32), tl.full([BLOCK], 0.0, tl.float32)
+    dout, dshift = dgate, dgain
+    for start in tl.range(tl.program_id(0) * ROWS, pixels, tl.num_programs(0) * ROWS, num_stages=STAGES):
+        rows = start + tl.arange(0, ROWS)
+        normal, dresult = load(Normal, rows, pixels, c, WIDTH), load(DResult, rows, pixels, c, WIDTH)
+        mean, scale = _moments(Y, rows, pixels, INNER, D, BLOCK)
+        y = (load(Y, rows, pixels, tl.arange(0, BLOCK) if D <= BLOCK else d, D) * scale - mean * scale).to(dtype)
+        z, dgated = multiply(gate, tl.trans(normal), None).to(dtype), multiply(out, tl.trans(dresult), None).to(dtype)
+        turned, opened = tl.trans(y), silu(z)
+        value, dvalue = fma(turned, gain, shift), dgated * opened
+        dz = dgated * value * silu_slope(z)
+        dgain, dshift = dgain + tl.sum((dvalue * turned).to(tl.float32), 1), dshift + tl.sum(dvalue.to(tl.float32), 1)
+        dy = tl.trans(dvalue * gain)
+        dgate, dout = multiply(dz, normal, dgate), multiply(value * opened, dresult, dout)
+        store(DNormal, rows, pixels, c, WIDTH, tl.trans(multiply(tl.trans(gate), dz, None)))
+        store(DY, rows, pixels, d, D, normalise_backward(dy, y, scale, INNER) if D <= BLOCK else dy)
+    add(DGate, d, D, c, WIDTH, dgate)
+    add(DOut, c, WIDTH, d, D, tl.trans(dout))
+    add_row(DGain, d, INNER, dgain)
+    add_row(DShift, d, INNER, dshift)

@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from himamba_cli.kernels.gpu import sliding
-from himamba_cli.kernels.gpu.convolution import convolve, convolve_backward
+from himamba_cli.kernels.gpu.convolution import convolve
+from himamba_cli.kernels.gpu.depthwise import blocks_of, depthwise_backward, empty_folds
 from himamba_cli.kernels.gpu.features import feature_sizes, new_features, norm, norm_backward, packed
 from himamba_cli.kernels.gpu.folding import STRIP, FoldCache, fold_input, fold_matrix, zeros_like_each
-from himamba_cli.kernels.gpu.launch import ceil_div, is_narrow, launch, machine, over_pixels, padded, span, tiling
+from himamba_cli.kernels.gpu.launch import ceil_div, launch, on_tensor_cores, over_tiles, padded, span, tiling
 from himamba_cli.kernels.gpu.merging import merge, merge_backward
 from himamba_cli.kernels.gpu.pooling import pool
 from himamba_cli.kernels.gpu.products import add_outer
@@ -22,7 +23,6 @@ from himamba_cli.kernels.gpu.tiles import LOG2E, load, own_rows, store
 from himamba_cli.kernels.layers import Direction, Fusion, Mixer
 
 MOST_BLOCKS = 2  # of a sliding kernel
-MERGING = {"programs": 2, "STAGES": 3}
 
 
 class Parameters(NamedTuple):
@@ -46,9 +46,9 @@ class Parameters(NamedTuple):
 
 
 class Folded(NamedTuple):
-    linear: Tensor  # (D, WIDTH)
-    taps: Tensor  # (D, 10)
-    dense: Tensor  # (D, 3, 3, WIDTH)
+    linear: Any  # (D, WIDTH)
+    taps: Any  # (D, 10)
+    dense: Any  # (D, 3, 3, WIDTH), in place of those two
     gate: Tensor  # (D, WIDTH)
     x_proj: Tensor  # (P, D)
     dt_proj: Tensor  # (D, P)
@@ -63,8 +63,8 @@ def _fold_mixer(
     COARSE: tl.constexpr, COARSE_WIDTH: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
     d, c, p = own_rows(STRIP), tl.arange(0, SPAN), tl.arange(0, P)
-    fold_input(raw, draw, folded.linear, folded.taps, folded.dense, 0, INNER, D, C, WIDTH, SPAN, False, BACKWARD)
-    fold_input(raw, draw, folded.gate, None, None, 1, INNER, D, C, WIDTH, SPAN, False, BACKWARD)
+    fold_input(raw, draw, folded.linear, folded.taps, folded.dense, 0, 0, INNER, D, C, WIDTH, SPAN, False, BACKWARD)
+    fold_input(raw, draw, folded.gate, None, None, 1, 0, INNER, D, C, WIDTH, SPAN, False, BACKWARD)
     moved = tl.where(p < RANK, p + 2 * N, tl.where(p < RANK + 2 * N, p - RANK, p))  # B and C first
     fold_matrix(raw.x_proj, draw.x_proj, p, d, RANK + 2 * N, INNER, 1.0, folded.x_proj, moved, d, P, D, BACKWARD)
     fold_matrix(raw.dt_proj, draw.dt_proj, d, p, INNER, RANK, 1.0, folded.dt_proj, d, moved, D, P, BACKWARD)
@@ -105,7 +105,7 @@ def _fold(raw: Parameters, share: Tensor | None, up: Tensor | None, like: Tensor
     sizes, width, new = raw.sizes(), padded(len(raw.gain)), like.new_empty
     inner, selected = sizes["D"], sizes["P"]
     folded = Folded(
-        new(inner, width), new(inner, 10), new(inner, 3, 3, width), new(inner, width), new(selected, inner),
+        *empty_folds(like, inner, width, MOST_BLOCKS), new(inner, width), new(selected, inner),
         new(inner, selected), new(sizes["N"] + 2 + sizes["RANK"], inner, dtype=torch.float32), new(width, inner),
     )  # fmt: skip
     folded_up = None if up is None else new(width, padded(up.shape[1]))
@@ -114,23 +114,29 @@ def _fold(raw: Parameters, share: Tensor | None, up: Tensor | None, like: Tensor
 
 
 def _select(x: Tensor, raw: Parameters, folded: Folded, training: bool) -> tuple[Tensor, Tensor, list[Any]]:
-    """u and bc, and for the backward pass the norm, the convolution's result and the projection."""
+    """u and bc, and for the backward pass the norm and the convolution's result."""
     sizes, channels, grid = raw.sizes(), len(raw.gain), x.shape[:3]
-    inner, used = sizes["D"], 2 * sizes["N"] + sizes["RANK"]
-    constants = {"D": inner, "ONE": used, "P": sizes["P"], "PITCH": ceil_div(used, 4) * 4}
-    u, bc = x.new_empty(*grid, inner), folded.rates.new_empty(*grid, constants["PITCH"])
-    selected = x.new_empty(*grid, sizes["P"]) if training else None
-    if is_narrow(x, channels) and (blocks := ceil_div(inner, sliding.BLOCK.value)) <= MOST_BLOCKS:
+    constants = {"D": sizes["D"], "P": sizes["P"], "PITCH": ceil_div(2 * sizes["N"] + sizes["RANK"], 4) * 4}
+    u, bc = x.new_empty(*grid, sizes["D"]), folded.rates.new_empty(*grid, constants["PITCH"])
+    if folded.dense is None:
         normal, pre = (torch.empty_like(x), torch.empty_like(u)) if training else (None, None)
+        blocks = blocks_of(sizes["D"])
         sliding.over_segments(
-            slide_select, x, folded.linear, folded.taps, folded.x_proj, u, bc, normal, pre, selected, BLOCKS=blocks,
-            **constants, **feature_sizes(channels),
+            slide_select, x, folded.linear, folded.taps, folded.x_proj, u, bc, normal, pre,
+            resident=sliding.RESIDENT[blocks], BLOCKS=blocks, **constants, **feature_sizes(channels),
         )  # fmt: skip
     else:
         normal = norm(x, channels)
         pre = convolve(normal, folded.dense)
-        over_pixels(select, pre, folded.x_proj, u, bc, selected, **constants, **tiling(x, inner))
-    return u, bc, [normal, pre, selected] if training else []
+        over_tiles(select, pre, folded.x_proj, u, bc, **constants)
+    return u, bc, [normal, pre] if training else []
+
+
+def _scan_type(x: Tensor, training: bool) -> torch.dtype:
+    """The scan's output grows as the cube of its input. In training it can outgrow float16, and no one would retry."""
+    if not training:
+        return x.dtype
+    return torch.bfloat16 if on_tensor_cores(x) else torch.float32
 
 
 class _Mixer(torch.autograd.Function):
@@ -145,57 +151,54 @@ class _Mixer(torch.autograd.Function):
 
         ctx.folds, ctx.scan, ctx.region = folds, Scan(u, sizes["N"], direction, sizes["RANK"]), region
         delta = torch.empty_like(u) if training else None
-        y, entering = ctx.scan.forward(u, delta, bc, folded.rates, torch.float32 if training else x.dtype)
+        y, entering = ctx.scan.forward(u, delta, bc, folded.rates, _scan_type(x, training))
         ctx.save_for_backward(*kept, u, delta, bc, x, y, entering, regions, skip, share, up, *raw)
 
         result, coarse = new_features(x, x.shape[:3], channels), x if regions is None else regions
-        pixels, tiles = x.numel() // x.shape[3], tiling(x, sizes["D"]) | MERGING
-        programs = min(ceil_div(pixels, tiles["ROWS"]), tiles.pop("programs") * machine(x.device).multiprocessors)
-        if not is_narrow(x, channels) or training:
-            tiles["STAGES"] = 1
-        launch(
-            merge, (programs,), x, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, skip, regions, folded_up,
-            result, *x.shape[1:3], *coarse.shape[1:3], pixels, region, coarse.shape[3], span(coarse.shape[3]),
-            sizes["INNER"], sizes["D"], **feature_sizes(channels), **tiles,
+        over_tiles(
+            merge, x, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, skip, regions, folded_up, result,
+            *x.shape[1:3], *coarse.shape[1:3], REGION=region, COARSE_WIDTH=coarse.shape[3],
+            COARSE_SPAN=span(coarse.shape[3]), INNER=sizes["INNER"], D=sizes["D"], **feature_sizes(channels),
         )  # fmt: skip
         return result
 
     @staticmethod
     def backward(ctx: Any, dresult: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        normal, pre, selected, u, delta, bc, x, y, entering, regions, skip, share, up, *weights = ctx.saved_tensors
+        normal, pre, u, delta, bc, x, y, entering, regions, skip, share, up, *weights = ctx.saved_tensors
         (folded, folded_up), raw, dresult = ctx.folds, Parameters(*weights), dresult.contiguous()
-        dskip, dshare, dup, dfolded_up, *zeros = zeros_like_each([skip, share, up, folded_up, *folded[3:], *raw])
-        dfolded, draw = Folded(*folded[:3], *zeros[: -len(raw)]), Parameters(*zeros[-len(raw) :])
-        sizes, channels, dregions = raw.sizes(), len(raw.gain), None
-        tiles = tiling(x, sizes["D"], backward=True)
+        wanted = [skip, share, up, folded_up, *folded._replace(dense=None), *raw]
+        dskip, dshare, dup, dfolded_up, *zeros = zeros_like_each(wanted)
+        dfolded, draw = Folded(*zeros[: len(folded)]), Parameters(*zeros[len(folded) :])
+        sizes, width, dregions = raw.sizes(), x.shape[3], None
+        inner = sizes.pop("INNER")
 
         if regions is not None:
             down = folded_up.T.contiguous()
             dregions, dspread = pool(dresult, down, ctx.region, regions.shape[:3], mean=False, keep=True)
             add_outer(dfolded_up, dspread, regions)
 
-        dx, dy, dz, gated = (torch.empty_like(like) for like in (x, y, u, u))
-        over_pixels(
-            merge_backward, x, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, skip, dresult, dx, dy, dz,
-            gated, draw.out_gain, draw.out_shift, dskip, INNER=sizes["INNER"], D=sizes["D"], **feature_sizes(channels),
-            **tiles,
+        blocks = ceil_div(sizes["D"], tiling(merge_backward, x, sizes["D"])[1])
+        dgated, dy = x.new_empty(blocks, *x.shape), torch.empty_like(y)
+        over_tiles(
+            merge_backward, normal, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, dresult, dgated, dy,
+            dfolded.gate, dfolded.out, draw.out_gain, draw.out_shift, D=sizes["D"], split=True, INNER=inner,
+            WIDTH=width, SPAN=span(width),
         )  # fmt: skip
-        add_outer(dfolded.gate, dz, normal)
-        add_outer(dfolded.out, dresult, gated)
+        if blocks > 1:
+            dy = norm_backward(y, [dy], inner)
 
         du, dlogit, dbc = ctx.scan.backward(dy, u, delta, bc, folded.rates, entering, dfolded.rates)
 
-        dselected, dpre = torch.empty_like(selected), torch.empty_like(pre)
-        over_pixels(
-            select_backward, pre, folded.x_proj, folded.dt_proj, du, dlogit, dbc, dselected, dpre, PARTS=dbc.shape[3],
-            D=sizes["D"], N=sizes["N"], P=sizes["P"], **tiles,
+        dpre = torch.empty_like(pre)
+        over_tiles(
+            select_backward, normal, pre, bc, folded.x_proj, folded.dt_proj, du, dlogit, dbc, dpre, dfolded.x_proj,
+            dfolded.dt_proj, split=True, PITCH=bc.shape[3], PARTS=dbc.shape[3], **sizes,
         )  # fmt: skip
-        add_outer(dfolded.x_proj, dselected, u)
-        add_outer(dfolded.dt_proj, dlogit, selected)
 
-        dnormal, ddense = convolve_backward(dpre, normal, folded.dense)
-        _launch_fold(raw, share, up, dfolded._replace(dense=ddense), dfolded_up, draw, dshare, dup)
-        return None, None, None, None, norm_backward(x, dnormal, dx, channels), dregions, dskip, dshare, dup, *draw
+        dnormals, dfolded = depthwise_backward(dpre, normal, folded, dfolded)
+        _launch_fold(raw, share, up, dfolded, dfolded_up, draw, dshare, dup)
+        dx = norm_backward(x, [*dnormals, *dgated], len(raw.gain), dresult, skip, dskip)
+        return None, None, None, None, dx, dregions, dskip, dshare, dup, *draw
 
 
 def run_mixer(

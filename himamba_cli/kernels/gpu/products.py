@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from himamba_cli.kernels.gpu.launch import ceil_div, launch, machine, on_tensor_cores, span
-from himamba_cli.kernels.gpu.tiles import load, locate, multiply
+from himamba_cli.kernels.gpu.tiles import add, load, multiply
 
 
 @triton.jit(do_not_specialize=["pixels"])
@@ -19,8 +19,7 @@ def _add_outer(
     for start in range(tl.program_id(2) * ROWS, pixels, tl.num_programs(2) * ROWS):
         rows = start + tl.arange(0, ROWS)
         total = multiply(tl.trans(load(Left, rows, pixels, i, HEIGHT)), load(Right, rows, pixels, j, WIDTH), total)
-    at, inside = locate(i, HEIGHT, j, WIDTH)
-    tl.atomic_add(Sum + at, total, inside, sem="relaxed")
+    add(Sum, i, HEIGHT, j, WIDTH, total)
 
 
 def add_outer(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -29,7 +29,7 @@ LANES = 32
 WARPS_PER_MULTIPROCESSOR = 16
 FEWEST_STEPS, MOST_STEPS = 8, 256
 AHEAD, EARLY, UNROLL = 4, False, 1
-REGISTERS = 128
+REGISTERS, BACK_REGISTERS = 128, None
 
 scan_kernel = triton.jit(do_not_specialize=["slots", "chunks", "steps", "length", "line", "stride", "mirrored"])
 
@@ -208,6 +208,28 @@ def _replay(
             _write(Delta + base * D, here, step < count, d, D, delta)
 
 
+@triton.jit
+def _write_sums(Sums, live, tiles, N: tl.constexpr):
+    """Writes the sum of each row of N tiles. Lanes swap half of their partial sums for the half that they keep."""
+    ROWS: tl.constexpr = tiles[0].shape[0]
+    ACROSS: tl.constexpr = min(32 // ROWS, tiles[0].shape[1]) if ROWS < 32 else 1
+    lane, sums = tl.broadcast_to(tl.arange(0, ACROSS)[None, :], [ROWS, ACROSS]), ()
+    for n in tl.static_range(N):
+        sums = sums + (tl.sum(tl.reshape(tiles[n], [ROWS, ACROSS, tiles[n].shape[1] // ACROSS]), 2),)
+    for bit in tl.static_range(5):
+        if 1 << bit < ACROSS:
+            upper, kept = (lane & (1 << bit)) != 0, ()
+            for n in tl.static_range(0, len(sums), 2):
+                if n + 1 < len(sums):
+                    mine, theirs = tl.where(upper, sums[n + 1], sums[n]), tl.where(upper, sums[n], sums[n + 1])
+                else:
+                    mine, theirs = sums[n], sums[n]
+                kept = kept + (mine + tl.gather(theirs, lane ^ (1 << bit), 1),)
+            sums = kept
+    for n in tl.static_range(len(sums)):
+        tl.store(Sums + (lane + n * ACROSS), sums[n], live & (lane + n * ACROSS < N))
+
+
 @scan_kernel
 def _replay_backward(
     U, Delta, BC, Rates, Entering, Leaving, DY, Gained, DU, DDelta, DBC, DRates,
@@ -223,62 +245,61 @@ def _replay_backward(
     """
     d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     slot, count, place, base, move, turn = _start(slots, chunks, steps, length, line, stride, mirrored, ROWS, False)
-    DBC += tl.program_id(1) * 2 * N
     pitch = tl.num_programs(1) * 2 * N
-    a = _states(Rates, slot * 0, count > 0, d, N + 1, D)
+    DBC += tl.program_id(1) * 2 * N + base * pitch
+    U, Delta, DY, BC = U + base * D, Delta + base * D, DY + base * D, BC + base * PITCH
+    Gained, DU, DDelta = Gained + base * D, DU + base * D, DDelta + base * D
+    a = _states(Rates, slot * 0, None, d, N + 1, D)
     h, da = _states(Entering, slot, (count > 0) & (count < length), d, N, D), _zeros(N, ROWS, BLOCK)
     elapsed = tl.full([ROWS, BLOCK], 0.0, tl.float32)
     dstraight, q = elapsed, elapsed
-    pixel, live = base + place, count > 0
-    ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
+    live = count > 0
+    ahead = _read(U, place, live, d, D), _read(Delta, place, live, d, D), _read(DY, place, live, d, D)
     for step in range(steps):
-        u, delta, dy, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
-        bc = _scalars(BC, here, PITCH)
-        live = step + 1 < count
+        u, delta, dy, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2].to(tl.float32), place
+        bc, live = _scalars(BC, here, PITCH), step + 1 < count
         place = tl.where(live, _advance(place, move, turn, length), place)
-        pixel = base + place
-        ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
+        ahead = _read(U, place, live, d, D), _read(Delta, place, live, d, D), _read(DY, place, live, d, D)
+        if AHEAD:
+            _prefetch(BC, _soon(place, move, length, 1), 0, PITCH, PITCH)
         elapsed += delta
         dstraight += dy * u
-        drive, gained, new, new_da = delta * u, tl.full([ROWS, BLOCK], 0.0, tl.float32), (), ()
-        dbc = DBC + here.to(tl.int64) * pitch
+        drive, aged, gained, new, new_da, dc = delta * u, elapsed * dy, tl.full([ROWS, BLOCK], 0.0, tl.float32), (), (), ()
         for n in tl.static_range(N):
             state = tl.exp2(delta * a[n]) * h[n] + drive * bc[n]
-            seen = dy * state
-            tl.store(dbc + N + n, tl.sum(seen, 1)[:, None], step < count)
-            seen *= bc[N + n]
+            seen = state * bc[N + n]
             gained += a[n] * seen
-            new, new_da = new + (state,), new_da + (da[n] + elapsed * seen,)
+            new, new_da, dc = new + (state,), new_da + (da[n] + aged * seen,), dc + (dy * state,)
         h, da = new, new_da
-        _write(Gained, here, step < count, d, D, gained)
+        _write_sums(DBC + here.to(tl.int64) * pitch + N, step < count, dc, N)
+        _write(Gained, here, step < count, d, D, gained * dy)
     tl.debug_barrier()
 
     g, new_da = _states(Leaving, slot, (count > 0) & (count < length), d, N, D), ()
     for n in tl.static_range(N):
         q += a[n] * g[n] * h[n]
         new_da = new_da + (da[n] + elapsed * g[n] * h[n],)
-    da = new_da
-    pixel, live = base + place, count > 0
-    ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
+    da, live = new_da, count > 0
+    ahead = _read(U, place, live, d, D), _read(Delta, place, live, d, D), _read(DY, place, live, d, D)
     for step in range(steps):
-        u, delta, dy, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2], base + place
-        bc, gained = _scalars(BC, here, PITCH), _read(Gained, here, step < count, d, D)
-        live = step + 1 < count
+        u, delta, dy, here = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2].to(tl.float32), place
+        bc, gained, live = _scalars(BC, here, PITCH), _read(Gained, here, step < count, d, D), step + 1 < count
         place = tl.where(live, _advance(place, -move, -turn, length), place)
-        pixel = base + place
-        ahead = _read(U, pixel, live, d, D), _read(Delta, pixel, live, d, D), _read(DY, pixel, live, d, D)
-        drive, ddrive, new, new_da = delta * u, tl.full([ROWS, BLOCK], 0.0, tl.float32), (), ()
-        dbc = DBC + here.to(tl.int64) * pitch
+        ahead = _read(U, place, live, d, D), _read(Delta, place, live, d, D), _read(DY, place, live, d, D)
+        if AHEAD:
+            _prefetch(BC, _soon(place, -move, length, 1), 0, PITCH, PITCH)
+            _prefetch(Gained, place, tl.program_id(1) * BLOCK, BLOCK, D)
+        drive, ddrive, new, new_da, db = delta * u, tl.full([ROWS, BLOCK], 0.0, tl.float32), (), (), ()
+        aged, lost = elapsed * drive, ddrive
         for n in tl.static_range(N):
             dstate = g[n] + dy * bc[N + n]
-            lost = dstate * drive
-            tl.store(dbc + n, tl.sum(lost, 1)[:, None], step < count)
-            lost *= bc[n]
-            ddrive += dstate * bc[n]
-            q -= a[n] * lost
-            new, new_da = new + (tl.exp2(delta * a[n]) * dstate,), new_da + (da[n] - elapsed * lost,)
+            driven = dstate * bc[n]
+            ddrive, lost = ddrive + driven, lost + a[n] * driven
+            new, new_da = new + (tl.exp2(delta * a[n]) * dstate,), new_da + (da[n] - aged * driven,)
+            db = db + (dstate * drive,)
         g, da = new, new_da
-        q += gained
+        _write_sums(DBC + here.to(tl.int64) * pitch, step < count, db, N)
+        q += gained - lost * drive
         elapsed -= delta
         ddelta = q * LN2 + ddrive * u
         if SOFTPLUS:
@@ -310,7 +331,7 @@ class Scan:
         self.constants = {"N": states, "D": channels, "ROWS": rows, "BLOCK": block, "num_warps": 1}
 
     def _launch(self, kernel, x: Tensor, delta: Tensor | None, bc: Tensor, *tensors: Tensor, **flags: int) -> None:
-        launch(kernel, self.grid, x, delta, bc, *tensors, *self.sizes, PITCH=bc.shape[3], AHEAD=AHEAD, EARLY=EARLY, UNROLL=UNROLL, **self.constants, **flags, maxnreg=None if "SOFTPLUS" in flags else REGISTERS)
+        launch(kernel, self.grid, x, delta, bc, *tensors, *self.sizes, PITCH=bc.shape[3], AHEAD=AHEAD, EARLY=EARLY, UNROLL=UNROLL, **self.constants, **flags, maxnreg=BACK_REGISTERS if "SOFTPLUS" in flags else REGISTERS)
 
     def _carried(self, x: Tensor, delta: Tensor | None, bc: Tensor, rates: Tensor, adjoint: bool) -> Tensor:
         batch, chunks, _, channels = self.shape
@@ -324,7 +345,7 @@ class Scan:
     def forward(
         self, u: Tensor, delta: Tensor | None, bc: Tensor, rates: Tensor, dtype: torch.dtype = torch.float32
     ) -> tuple[Tensor, Tensor]:
-        """y, and the state that enters each chunk. y grows as the cube of u, and in training it outgrows float16."""
+        """y, and the state that enters each chunk."""
         entering, y = self._carried(u, delta, bc, rates, False), torch.empty_like(u, dtype=dtype)
         self._launch(_replay, u, delta, bc, rates, entering, y, RANK=self.rank)
         return y, entering
@@ -340,9 +361,9 @@ class Scan:
         gradients = (
             torch.empty_like(u),
             torch.empty_like(u),
-            dy.new_empty(*u.shape[:3], self.grid[1], 2 * self.shape[2]),
+            rates.new_empty(*u.shape[:3], self.grid[1], 2 * self.shape[2]),
         )
-        tensors = (u, delta, bc, rates, entering, leaving, dy, torch.empty_like(dy), *gradients, drates)
+        tensors = (u, delta, bc, rates, entering, leaving, dy, rates.new_empty(u.shape), *gradients, drates)
         self._launch(_replay_backward, *tensors, SOFTPLUS=self.rank > 0)
         return gradients
 

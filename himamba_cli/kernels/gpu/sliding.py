@@ -20,25 +20,25 @@ SEGMENTS, POSITIONS, KEPT = tl.constexpr(8), tl.constexpr(8), tl.constexpr(6)
 PIXELS = tl.constexpr(64)  # of a tile
 BLOCK = tl.constexpr(64)  # channels of a tile
 TAPS = tl.constexpr(10)  # the last is the bias
-PROGRAMS_PER_MULTIPROCESSOR = {1: 4, 2: 2, 3: 2}  # by the number of blocks, whose windows fill the registers
-STAGES, MODE = 3, 2
+RESIDENT = {1: 4, 2: 2, 3: 2}  # programs on a multiprocessor, by their blocks, whose windows fill the registers
+STAGES, MODE = 3, True
 
 sliding_kernel = triton.jit(do_not_specialize=["height", "width", "lines", "pixels"])
 
 
-def over_segments(kernel, x: Tensor, *arguments, BLOCKS: int, **constants) -> None:
+def over_segments(kernel, x: Tensor, *arguments, resident: int, split: int = 1, **constants) -> None:
     """Launches `kernel(x, *arguments, height, width, lines, pixels)` with about as many programs as run at once."""
     batch, height, width, _ = x.shape
     gpu, across = machine(x.device), batch * ceil_div(width, KEPT.value)
-    at_once = gpu.multiprocessors * PROGRAMS_PER_MULTIPROCESSOR[BLOCKS] * SEGMENTS.value
+    at_once = max(gpu.multiprocessors * resident // split, 1) * SEGMENTS.value
     bands = min(
         (max(waves * at_once // across, 1) for waves in range(1, 5)),
         key=lambda bands: ceil_div(bands * across, at_once) * (ceil_div(height, bands) + 4),
     )
     lines = ceil_div(height, bands)
     launch(
-        kernel, (ceil_div(across * ceil_div(height, lines), SEGMENTS.value),), x, *arguments, height, width, lines,
-        batch * height * width, BLOCKS=BLOCKS, WHOLE=(gpu.generation == 9) * MODE, STAGES=STAGES, **constants,
+        kernel, (ceil_div(across * ceil_div(height, lines), SEGMENTS.value), split), x, *arguments, height, width, lines,
+        batch * height * width, WHOLE=gpu.generation == 9 and MODE, STAGES=STAGES, **constants,
     )  # fmt: skip
 
 
@@ -63,12 +63,17 @@ def finished(segments, step, height, width, lines, pixels):
 
 
 @triton.jit
+def needed(segments, step, height, width, pixels):
+    """The pixels that this program reads `step` rows down, and `pixels` in place of those outside the picture."""
+    pixel, line, _ = segments
+    return tl.where((line + step >= 0) & (line + step < height), pixel + step * width, pixels)
+
+
+@triton.jit
 def read_line(X, Normal, segments, step, height, width, lines, pixels, C: tl.constexpr, WIDTH: tl.constexpr, c):
     """The lifted norm `step` rows down, as (channels, pixels). `Normal` keeps it for the backward pass."""
-    pixel, line, _ = segments
-    inside = (line + step >= 0) & (line + step < height)
-    x = load(X, tl.where(inside, pixel + step * width, pixels), pixels, c, WIDTH)
-    normal = lifted(x, C, inside[:, None])
+    rows = needed(segments, step, height, width, pixels)
+    normal = lifted(load(X, rows, pixels, c, WIDTH), C, rows[:, None] < pixels)
     if Normal is not None:
         store(Normal, finished(segments, step, height, width, lines, pixels), pixels, c, WIDTH, normal)
     return tl.trans(normal)
@@ -110,20 +115,22 @@ def _beside(left, right):
 
 
 @triton.jit
-def slide(block, window, normal, WHOLE: tl.constexpr):
-    """Takes in a row. Returns the row above it, finished, as (BLOCK, PIXELS), and the next window.
+def by_position(matrix, tile, WHOLE: tl.constexpr):
+    """matrix @ tile, as a (BLOCK, SEGMENTS) tile for each position.
 
     Before Hopper, Triton would share a WHOLE tile's positions among warps, so its halves are multiplied in turn.
     """
-    linear, t = block
-    if WHOLE == 2:
-        left, right = _halves(tl.dot(linear, normal, out_dtype=tl.float16))
-    elif WHOLE:
-        left, right = _halves(tl.dot(linear, normal).to(tl.float16))
+    if WHOLE:
+        left, right = _halves(tl.dot(matrix, tile, out_dtype=tl.float16))
     else:
-        left, right = _halves(normal)
-        left, right = tl.dot(linear, left, out_dtype=tl.float16), tl.dot(linear, right, out_dtype=tl.float16)
-    v = _quarters(left) + _quarters(right)
+        left, right = _halves(tile)
+        left, right = tl.dot(matrix, left, out_dtype=tl.float16), tl.dot(matrix, right, out_dtype=tl.float16)
+    return _quarters(left) + _quarters(right)
+
+
+@triton.jit
+def slide(t, window, v):
+    """Takes in a row of positions, through taps `t`. Returns the row above it, finished, and the next window."""
     done, level, below = (), (), ()
     for j in tl.static_range(KEPT):
         done = done + (fma(t[8], v[j + 2], fma(t[7], v[j + 1], fma(t[6], v[j], window[0][j]))),)

@@ -42,8 +42,14 @@ def load_row(Vector, columns, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def add_column_sums(Vector, columns, WIDTH: tl.constexpr, tile):
-    tl.atomic_add(Vector + columns, tl.sum(tile, 0), columns < WIDTH, sem="relaxed")
+def add(Matrix, rows, height, columns, WIDTH: tl.constexpr, tile):
+    at, inside = locate(rows, height, columns, WIDTH)
+    tl.atomic_add(Matrix + at, tile, inside, sem="relaxed")
+
+
+@triton.jit
+def add_row(Vector, columns, WIDTH: tl.constexpr, values):
+    tl.atomic_add(Vector + columns, values, columns < WIDTH, sem="relaxed")
 
 
 @triton.jit
@@ -57,7 +63,7 @@ def moments(x, USED: tl.constexpr):
     """The mean and 1 / deviation of the first USED columns; the others must be zero."""
     exact = x.to(tl.float32)
     mean = tl.sum(exact, 1)[:, None] * (1 / USED)
-    if x.dtype == tl.float16:  # which has lost more digits than this difference can
+    if x.dtype.primitive_bitwidth == 16:  # which has lost more digits than this difference can
         variance = tl.maximum(tl.sum(exact * exact, 1)[:, None] * (1 / USED) - mean * mean, 0.0)
     else:
         centred = tl.where(tl.arange(0, x.shape[1])[None, :] < USED, exact - mean, 0.0)
@@ -91,12 +97,6 @@ def normalise_backward(dnormal, normal, scale, USED: tl.constexpr):
 
 
 @triton.jit
-def sigmoid(x):
-    root = tl.rsqrt(1.0 + tl.exp2(tl.minimum(x * -LOG2E, 126.0)))  # one instruction, where a division takes several
-    return root * root
-
-
-@triton.jit
 def fma(a, b, c):
     """Left to itself, the assembler does not always take two float16 values in one instruction."""
     if c.dtype == tl.float16 and COMPILED:
@@ -107,14 +107,24 @@ def fma(a, b, c):
 
 
 @triton.jit
-def silu(x, DTYPE: tl.constexpr):
-    if DTYPE == tl.float16 and COMPILED:
-        half = x.to(DTYPE) * 0.5
-        tanh = tl.inline_asm_elementwise("tanh.approx.f16x2 $0, $1;", "=r,r", [half], half.dtype, True, 2)
-        result = fma(half, tanh, half)
+def _tanh_of_half(x):
+    if x.dtype == tl.float16 and COMPILED:
+        tanh = tl.inline_asm_elementwise("tanh.approx.f16x2 $0, $1;", "=r,r", [x * 0.5], x.dtype, True, 2)
     else:
-        result = (x * sigmoid(x.to(tl.float32))).to(DTYPE)
-    return result
+        root = tl.rsqrt(1.0 + tl.exp2(tl.minimum(x.to(tl.float32) * -LOG2E, 126.0)))  # a division takes longer
+        tanh = (2 * root * root - 1).to(x.dtype)
+    return tanh
+
+
+@triton.jit
+def silu(x):
+    return fma(x * 0.5, _tanh_of_half(x), x * 0.5)
+
+
+@triton.jit
+def silu_slope(x):
+    share = _tanh_of_half(x) * 0.5 + 0.5
+    return fma(silu(x), 1 - share, share)
 
 
 @triton.jit

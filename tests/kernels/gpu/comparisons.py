@@ -26,6 +26,22 @@ def prepare_process():
     if DEVICE.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
         _forbid_stray_accesses()
+        _round_to_nearest()
+
+
+def _round_to_nearest():
+    """The interpreter cuts float32 down to bfloat16; a GPU rounds it."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def rounding(values, source, target, mode):
+        if target != tl.bfloat16:
+            return convert(values, source, target, mode)
+        return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+
+    interpreter._convert_float = rounding
 
 
 def _forbid_stray_accesses():

@@ -75,7 +75,7 @@ def compile_for(gpu, layers, grids, precise=False, training=True):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    from himamba_cli.kernels.gpu import carry, launch, mixer, products, scan, sliding
+    from himamba_cli.kernels.gpu import carry, features, launch, products, scan, sliding
 
     absent = mock.Mock(get_current_device=lambda: gpu, get_current_target=lambda: GPUTarget("cuda", gpu, 32))
     launch_kernel, kernels = JITFunction.run, {}
@@ -88,7 +88,7 @@ def compile_for(gpu, layers, grids, precise=False, training=True):
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(driver, "_active", absent))
         patches.enter_context(mock.patch.object(JITFunction, "run", compile_only))
-        for module in (carry, launch, mixer, products, scan, sliding):
+        for module in (carry, features, launch, products, scan, sliding):
             patches.enter_context(mock.patch.object(module, "machine", lambda _: launch.Machine(2, gpu // 10)))
         needed = []
         for grid in grids:

@@ -10,7 +10,7 @@ from kernels.gpu import comparisons
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs triton")
 
 PRECISE, HALF = True, False
-TOLERANCE = {PRECISE: 2e-4, HALF: 1e-2}  # of a whole tensor's norm
+TOLERANCE = {PRECISE: 2e-4, HALF: 2e-2}  # of a whole tensor's norm; in training the scan's output has 8 bits
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_mixer_and_its_gradients(run, grid, channels, states, expansion, region,
 
 def test_a_scan_output_too_large_for_half_precision_stays_right(run):
     arguments = (1, 3, 7), 16, 4, 2, None, (False, False), HALF, comparisons.make_scan_output_huge
-    assert not beyond(2 * TOLERANCE[HALF], run(comparisons.mixer, *arguments))
+    assert not beyond(TOLERANCE[HALF], run(comparisons.mixer, *arguments))
 
 
 def test_tiny_deltas_are_not_rounded_away(run):
@@ -86,7 +86,7 @@ def test_gated_ffn_and_its_gradients(run, grid, channels, hidden, with_skip, pre
 )
 def test_every_gradient_of_a_network(run, precise, config):
     errors = run(comparisons.network, precise, channels=12, states=2, expansion=1, region=2, **config)
-    assert not beyond(2 * TOLERANCE[precise], errors)
+    assert not beyond(max(TOLERANCE[precise], 4e-4), errors)
 
 
 def test_trained_s_agrees_with_the_reference(run):
