@@ -18,6 +18,8 @@ def obstacle(name: str, device: torch.device) -> str | None:
         return "is not installed; install the triton package (triton-windows on Windows), or use --backend auto"
     if name == "mamba-ssm" and not find_spec("mamba_ssm"):
         return "is not installed; install himamba with its mamba-ssm extra, or use --backend auto"
+    if name == "mamba-ssm" and not find_spec("selective_scan_cuda"):
+        return "has no CUDA scan; install it again with MAMBA_KEEP_CUDA_BUILD=TRUE set, or use --backend auto"
     if name == "cpu" and device.type != "cpu":
         return f"does not run on {device}; use --device cpu, or --backend auto"
     if name in ("triton", "mamba-ssm") and (device.type != "cuda" or torch.version.hip):
