@@ -193,7 +193,7 @@ def test_prores_goes_into_mov_and_av1_refuses_a_speck(video, clip, tmp_path):
 @pytest.mark.parametrize(("format", "precise"), [("yuv420p10", False), ("yuv420p12", True)])
 def test_full_precision_is_asked_for_only_above_10_bits(video, tmp_path, monkeypatch, format, precise):
     asked, real = set(), Engine.frames
-    monkeypatch.setattr(Engine, "frames", lambda *given, precise: asked.add(precise) or real(*given))
+    monkeypatch.setattr(Engine, "frames", lambda *given, precise, **_: asked.add(precise) or real(*given))
     video(make(tmp_path / "a.mkv", PATTERN, f"-frames 1 -c:v ffv1 -pix_fmt {format}"), "--codec", "ffv1")
     assert asked == {precise}
 
