@@ -161,15 +161,21 @@ def _exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return builder.fmul(_polynomial(builder, builder.fsub(x, whole), *coefficients), builder.bitcast(exponent, FLOATS))
 
 
-def _growth(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """A stand-in for 2**-x, x <= 0, in half the work of `exp2`. Its reciprocal is within 4e-4 * (1 - 2**x) of 2**x."""
-    root = _polynomial(builder, x, 1.0, -0.1732868, 0.01471254, -0.001134671)
-    square = builder.fmul(root, root)
-    return builder.fmul(square, square, flags=("contract",))
+def _growth(squarings: int, *coefficients: float) -> Any:
+    """A stand-in for 2**-x, x <= 0, in half the work of `exp2`: a power of a cubic, fitted for its reciprocal."""
+
+    def build(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+        power = _polynomial(builder, x, 1.0, *coefficients)
+        for _ in range(squarings):
+            power = builder.fmul(power, power, flags=("contract",))
+        return power
+
+    return _function(build)
 
 
 exp2 = _function(_exp2)
-growth = _function(_growth)
+_rough_growth = _growth(2, -0.1732868, 0.01471254, -0.001134671)  # 2**x to within 4e-4 * (1 - 2**x)
+_fine_growth = _growth(3, -0.0866434, 0.003732875, -0.0001252632)  # to within 6e-5 * (1 - 2**x)
 square_root = _function(lambda builder, x: call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, x))
 positive = _function(lambda builder, x: _larger(builder, x, FLOATS(0.0)))
 # log(1 + x) on [0, 1], to 1e-5 of its value
@@ -181,7 +187,7 @@ log1p = _function(
 @step
 def decayed(value: Vector, exponent: Vector) -> Vector:
     """value * 2**exponent, for exponent <= 0."""
-    return value * exp2(exponent) if AVX512 else value / growth(exponent)
+    return value * exp2(exponent) if AVX512 else value / _rough_growth(exponent)
 
 
 @step
@@ -193,7 +199,7 @@ def sigmoid(x: Vector) -> Vector:
 @step
 def swish(x: Vector) -> Vector:
     """x * sigmoid(x)"""
-    return x / (1.0 + exp2(x * -LOG2E)) if AVX512 else positive(x) - abs(x) / (1.0 + growth(abs(x) * -LOG2E))
+    return x / (1.0 + exp2(x * -LOG2E)) if AVX512 else positive(x) - abs(x) / (1.0 + _fine_growth(abs(x) * -LOG2E))
 
 
 @step
