@@ -312,21 +312,19 @@ class FusedMixer:
         summaries = memory.rows(lines * (count + 1) if tails else 0, inner)
         self._entering = self._recorded.rows(lines * count if recording else 0, inner)
         common = x, grid(result, self.direction), self._spread(spread, x), v, w
-
-        def call(band: tuple[int, int], forgotten: float) -> tuple[object, ...]:
-            scratch = _scratch(memory, w, SEGMENT, (0, 0, 1, 1, 0, 2, 1, 1, 1), count)
-            return (
-                *common,
+        buffers = [
+            (
                 front_scratch(memory, v, x.length, SEGMENT, w.select.width),
-                scratch,
+                _scratch(memory, w, SEGMENT, (0, 0, 1, 1, 0, 2, 1, 1, 1), count),
                 summaries,
                 self._entering,
-                *band,
-                forgotten,
             )
-
-        in_parallel(_forward, [call(tail, FORGOTTEN[self.half]) for tail in tails])
-        in_parallel(_forward, [call(band, 0.0) for band in shares])
+            for _ in shares
+        ]
+        for parts, forgotten in (tails, FORGOTTEN[self.half]), (shares, 0.0):
+            in_parallel(
+                _forward, [(*common, *own, *band, forgotten) for own, band in zip(buffers, parts, strict=False)]
+            )
         return result
 
     def backward(

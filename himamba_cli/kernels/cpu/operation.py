@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from himamba_cli.kernels.cpu.memory import Memory, dense
 
+MOST_KEPT = 2**19  # bytes of a layer; keeping a larger one would triple its memory to save little of its time
 Fold = Callable[[], Sequence[Tensor]]
 
 
@@ -63,6 +64,11 @@ class Kept(NamedTuple):
     packed: Any
 
 
+def _packed(packer: Packer, fold: Fold, stamp: list[Hashable]) -> Kept:
+    memory = Memory()
+    return Kept(stamp, memory, packer.pack(memory, fold()))
+
+
 class PackedWeights:
     """Keeps each layer's packed weights for as long as its parameters hold the same bytes.
 
@@ -78,9 +84,10 @@ class PackedWeights:
 
     def get(self, packer: Packer, fold: Fold, layer: nn.Module, *settings: Tensor | Hashable) -> Kept:
         """Where gradients are off. `fold` makes the weights, from nothing but `layer` and `settings`."""
-        stamp = [x.numpy().tobytes() if isinstance(x, Tensor) else x for x in (*_parameters(layer), *settings)]
-        kept = self._kept.get(layer)
+        sources, kept = (*_parameters(layer), *settings), self._kept.get(layer)
+        if kept is None and sum(x.nbytes for x in sources if isinstance(x, Tensor)) > MOST_KEPT:
+            return _packed(packer, fold, [])
+        stamp = [x.numpy().tobytes() if isinstance(x, Tensor) else x for x in sources]
         if kept is None or kept.stamp != stamp:
-            memory = Memory()
-            kept = self._kept[layer] = Kept(stamp, memory, packer.pack(memory, fold()))
+            kept = self._kept[layer] = _packed(packer, fold, stamp)
         return kept
