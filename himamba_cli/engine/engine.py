@@ -79,7 +79,7 @@ class Engine:
         `wrap` is for textures that tile. `precise` forbids half precision, whose noise would show in 16 bits.
         """
         batch = self._batch(canvas_for(size_of(images), wrap))
-        parts = ((part, counting(progress, part[:, 0].numel())) for part in images.split(batch))
+        parts = ((part, counting(progress, len(part) * math.prod(size_of(part)))) for part in images.split(batch))
         return joined([self._whole(part, size, wrap, precise, advance, None) for part, advance in parts], 0)
 
     def strips(
