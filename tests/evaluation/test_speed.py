@@ -1,3 +1,4 @@
+import psutil
 import pytest
 import torch
 from stand_ins import tiny_network, trivial_network
@@ -21,7 +22,7 @@ def test_memory_is_each_rows_own(trivial_weights):
         speed.measure_speed(Job(str(trivial_weights), "reference", "cpu", side, side, 4)) for side in (640, 16)
     )
     assert large.peak_mb - small.peak_mb > 3 * 4 * (4 * 640) ** 2 / 1e6
-    assert 50 < small.peak_mb < ballast.nbytes / 1e6
+    assert 50 < small.peak_mb < (psutil.Process().memory_info().rss - ballast.nbytes / 2) / 1e6
 
 
 @pytest.mark.parametrize(
