@@ -1,15 +1,17 @@
 """The time of one training step on each backend, side by side: sampling, forward, backward and the optimiser.
 
-    python tests/benchmarks/training_step.py [RECIPE] [KEY=VALUE]... [--backend NAME]... [--steps N]
+    python tests/benchmarks/training_step.py [RECIPE] [KEY=VALUE]... [--backend NAME]... [--steps N] [--profile]
 
 On a GPU, "stock" is the plain model on mamba-ssm's scan, eager, in bfloat16.
 """
 
 import argparse
 import time
+from functools import partial
 from statistics import median
 
 import torch
+from gpu import print_profile
 
 from himamba_cli.commands.training_view import TrainingView
 from himamba_cli.engine.device import choose_device
@@ -28,12 +30,15 @@ class Stock(Learner):
         self._accumulate = torch.autocast("cuda", torch.bfloat16)(self._accumulate_eagerly)
 
 
-def seconds_a_step(recipe, backend, device, steps):
+def learner_on(backend, recipe, device):
     network, ops = new_network(recipe).to(device), load_backend(backend, device)
     parts = choose_parts(recipe, network, ops, 1)
     part = recipe.cut_into(parts)
     task, loss = Stills(part, device, backend, TrainingView(silent=True)), Loss(recipe.loss, device)
-    learner = (Stock if backend == "mamba-ssm" else Learner)(part, network, ops, task, loss, parts, Processes())
+    return (Stock if backend == "mamba-ssm" else Learner)(part, network, ops, task, loss, parts, Processes())
+
+
+def seconds_a_step(learner, steps):
     times = []
     for number in range(steps + 1):
         began = time.perf_counter()
@@ -48,13 +53,14 @@ def main():
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--backend", action="append")
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--profile", action="store_true", help="list the time of each GPU kernel")
     arguments, device = parser.parse_args(), choose_device(None)
     recipe = load_recipe(arguments.recipe, ["data.pictures=samples", *arguments.settings])
     for backend in arguments.backend or usable_backends(device):
-        seconds = seconds_a_step(recipe, backend, device, arguments.steps)
-        print(
-            f"{'stock' if backend == 'mamba-ssm' else backend}: {seconds * 1000:.1f} ms a step on {device}", flush=True
-        )
+        name, learner = "stock" if backend == "mamba-ssm" else backend, learner_on(backend, recipe, device)
+        print(f"{name}: {seconds_a_step(learner, arguments.steps) * 1000:.1f} ms a step on {device}", flush=True)
+        if arguments.profile:
+            print_profile(name, partial(learner.step, arguments.steps + 1, 0.1))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ def run_aside(run: Callable[[Tensor], Tensor], source: Origin, channels: int) ->
     """What the caller does next waits for this, but this does not wait for what the caller did since `source`."""
     main = torch.cuda.current_stream()
     side = _beside(main)
-    if source.stream != side:
+    if source.stream is not side:
         side.wait_stream(main)
         source.features.record_stream(side)
     with torch.cuda.stream(side):

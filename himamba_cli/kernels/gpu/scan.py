@@ -26,6 +26,8 @@ from himamba_cli.kernels.gpu.tiles import COMPILED, LN2, softplus, softplus_slop
 from himamba_cli.kernels.layers import Direction
 
 LANES = 32
+SOFT = tl.constexpr(0)
+WIDE, LINE = tl.constexpr(False), tl.constexpr(512)
 WARPS_PER_MULTIPROCESSOR = 16
 FEWEST_STEPS, MOST_STEPS = 8, 256
 AHEAD, EARLY, UNROLL = 4, False, 1
@@ -79,9 +81,13 @@ def _write(X, pixel, live, d, D: tl.constexpr, tile):
 def _scalars(BC, pixel, PITCH: tl.constexpr):
     """A row of bc, read in pairs. The compiler drops the loads that nothing uses."""
     row, values = BC.to(tl.pointer_type(tl.int64)) + pixel.to(tl.int64) * (PITCH // 2), ()
-    for n in tl.static_range(PITCH // 2):
-        pair = tl.load(row + n)
-        values = values + (_float(pair), _float(pair >> 32))
+    if COMPILED and PITCH % 4 == 0 and WIDE:
+        for n in tl.static_range(PITCH // 4):
+            values = values + tl.inline_asm_elementwise("ld.global.nc.v4.f32 {$0, $1, $2, $3}, [$4];", "=f,=f,=f,=f,l", [row + 2 * n], (tl.float32, tl.float32, tl.float32, tl.float32), True, 1)
+    else:
+        for n in tl.static_range(PITCH // 2):
+            pair = tl.load(row + n)
+            values = values + (_float(pair), _float(pair >> 32))
     return values
 
 
@@ -94,7 +100,7 @@ def _float(bits):
 def _prefetch(X, pixel, first, COUNT: tl.constexpr, WIDTH: tl.constexpr):
     if COMPILED:
         row = X + first + pixel.to(tl.int64) * WIDTH
-        for at in tl.static_range(0, COUNT, 512 // X.dtype.element_ty.primitive_bitwidth):
+        for at in tl.static_range(0, COUNT, LINE // X.dtype.element_ty.primitive_bitwidth):
             tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [row + at], tl.int32, False, 1)
 
 
@@ -120,6 +126,15 @@ def _zeros(N: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     for _ in tl.static_range(N):
         values = values + (zero,)
     return values
+
+
+@triton.jit
+def _power(x):
+    x = tl.maximum(x, -120.0)
+    shifted = x + 12582912.0
+    f = x - (shifted - 12582912.0)
+    p = 1.0 + f * (0.69328299 + f * (0.24221139 + f * 0.05500876))
+    return (p.to(tl.int32, bitcast=True) + (shifted.to(tl.int32, bitcast=True) << 23)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -162,6 +177,8 @@ def _sum_chunks(
         for n in tl.static_range(N):
             if ADJOINT:
                 new = new + (tl.exp2(delta * a[n]) * (h[n] + x * bc[N + n]),)
+            elif n >= N - SOFT and X.dtype.element_ty == tl.float16:
+                new = new + (_power(delta * a[n]) * h[n] + drive * bc[n],)
             else:
                 new = new + (tl.exp2(delta * a[n]) * h[n] + drive * bc[n],)
         h = new

@@ -103,12 +103,14 @@ def shaken(module, by=0.2):
     return module.to(DEVICE)
 
 
-def errors(compute, inputs, precise):
+def errors(compute, inputs, precise, infer=True):
     """The relative error of `compute(ops)` and of its gradient for each of `inputs`, by name."""
     truth, result = compute(REFERENCE), compute(backend(precise))
+    with torch.no_grad():  # other kernels, which keep nothing for a backward pass
+        inferred = compute(backend(precise)) if infer else result
     weights = torch.randn_like(truth)
     wanted, found = (torch.autograd.grad((y * weights).sum(), list(inputs.values())) for y in (truth, result))
-    return {"output": error(result, truth)} | {
+    return {"output": error(result, truth), "without gradients": error(inferred, truth)} | {
         name: error(x, y) if y.any() else float(x.abs().max()) for name, x, y in zip(inputs, found, wanted, strict=True)
     }
 
@@ -119,7 +121,7 @@ def scan(grid, channels, states, direction, delta_scale=0.3):
     inputs |= {"B": random(*grid, states), "C": random(*grid, states)}
     u, delta, A, B, C = inputs.values()
     return errors(
-        lambda ops: ops.scan(u, delta_scale * delta.abs(), -A.exp(), B, C, Direction(*direction)), inputs, True
+        lambda ops: ops.scan(u, delta_scale * delta.abs(), -A.exp(), B, C, Direction(*direction)), inputs, True, False
     )
 
 
@@ -160,7 +162,7 @@ def mixer(grid, channels, states, expansion, region, direction, precise, change=
             Fusion(regions, shaken(nn.Linear(coarse, channels, False)), random(channels), size),
         )
         inputs |= {"skip": skip, "regions": regions, "up": fusion.up.weight, "share": fusion.share}
-    return errors(lambda ops: ops.mixer(x, layer, Direction(*direction), skip, fusion), inputs, precise)
+    return errors(lambda ops: ops.mixer(x, layer, Direction(*direction), skip, fusion), inputs, precise, not change)
 
 
 def make_scan_output_huge(layer):
@@ -180,6 +182,29 @@ def ffn(grid, channels, hidden, with_skip, precise):
     layer, x = shaken(GatedFFN(channels, hidden)), random(*grid, channels)
     inputs = {"x": x, **dict(layer.named_parameters())} | ({"skip": random(channels)} if with_skip else {})
     return errors(lambda ops: ops.gated_ffn(x, layer, inputs.get("skip")), inputs, precise)
+
+
+def convolution(grid, inputs, outputs, residual_type, precise):
+    torch.manual_seed(0)
+    layer, x = shaken(nn.Conv2d(inputs, outputs, 3, padding=1)), random(*grid, inputs)
+    tensors = {"x": x, "residual": random(*grid, outputs), **dict(layer.named_parameters())}
+    return errors(lambda ops: ops.conv(x, layer, tensors["residual"].to(residual_type)), tensors, precise)
+
+
+def regions(grid, channels, size, precise):
+    torch.manual_seed(0)
+    layer, x = shaken(nn.Linear(channels, channels // 2, False)), random(*grid, channels)
+    return errors(lambda ops: ops.regions(x, layer, size), {"x": x, "weight": layer.weight}, precise)
+
+
+def overflow_without_gradients():
+    """Whether a scan output too large for float16 shows, so that the engine can try again in float32."""
+    torch.manual_seed(0)
+    layer = shaken(Mixer(16, 4))
+    with torch.no_grad():
+        make_scan_output_huge(layer)
+        x = random(1, 3, 7, 16)
+        return [bool(backend(precise).mixer(x, layer, Direction()).isfinite().all()) for precise in (False, True)]
 
 
 def network(precise, **config):

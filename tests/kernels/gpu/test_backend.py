@@ -1,5 +1,6 @@
 import math
 import multiprocessing
+import random
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 
@@ -67,6 +68,10 @@ def test_a_scan_output_too_large_for_half_precision_stays_right(run):
     assert not beyond(TOLERANCE[HALF], run(comparisons.mixer, *arguments))
 
 
+def test_without_gradients_it_overflows_visibly(run):
+    assert run(comparisons.overflow_without_gradients) == [False, True]
+
+
 def test_tiny_deltas_are_not_rounded_away(run):
     arguments = (1, 3, 7), 16, 4, 2, None, (False, False), PRECISE, comparisons.make_deltas_tiny
     assert not beyond(TOLERANCE[PRECISE], run(comparisons.mixer, *arguments))
@@ -80,6 +85,26 @@ def test_gated_ffn_and_its_gradients(run, grid, channels, hidden, with_skip, pre
     assert not beyond(TOLERANCE[precise], run(comparisons.ffn, grid, channels, hidden, with_skip, precise))
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_sliding_reaches_every_pixel_of_any_shape(run, seed):
+    shapes = random.Random(seed)
+    grid = shapes.randint(1, 3), shapes.randint(1, 9), shapes.randint(1, 20)
+    assert not beyond(TOLERANCE[HALF], run(comparisons.ffn, grid, 16, 16, True, HALF))
+
+
+@pytest.mark.parametrize(
+    ("grid", "inputs", "outputs", "residual_type", "precise"),
+    [((2, 9, 11), 60, 60, torch.float16, HALF), ((1, 1, 3), 5, 20, torch.float32, HALF), ((1, 3, 2), 70, 9, torch.float16, HALF)],
+)
+def test_convolution_and_its_gradients(run, grid, inputs, outputs, residual_type, precise):
+    assert not beyond(2e-3, run(comparisons.convolution, grid, inputs, outputs, residual_type, precise))
+
+
+@pytest.mark.parametrize(("grid", "channels", "size"), [((2, 9, 11), 60, 4), ((1, 1, 2), 70, 3)])
+def test_regions_and_their_gradients(run, grid, channels, size):
+    assert not beyond(TOLERANCE[PRECISE], run(comparisons.regions, grid, channels, size, PRECISE))
+
+
 @pytest.mark.parametrize(
     ("precise", "config"),
     [(PRECISE, {"depths": (2,)}), (HALF, {"depths": (1,), "fusion": "upsample", "channel_attention": True})],
@@ -90,7 +115,7 @@ def test_every_gradient_of_a_network(run, precise, config):
 
 
 def test_trained_s_agrees_with_the_reference(run):
-    decibels = run(comparisons.trained_agreement, *((47, 41) if torch.cuda.is_available() else (5, 6)))
+    decibels = run(comparisons.trained_agreement, *((47, 41) if torch.cuda.is_available() else (2, 5)))
     assert 60 < decibels < math.inf
 
 
