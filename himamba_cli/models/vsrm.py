@@ -195,7 +195,7 @@ class VSRM(nn.Module):
     def forward(self, clips: Tensor, scale: int, ops: Backend = REFERENCE, keep: slice = slice(None)) -> Tensor:
         """The frames `keep` of (batch, frames, 3, height, width), enlarged and not clamped."""
         frames = clips.unbind(1)
-        features = [ops.stem(frame, self.stem) for frame in frames]
+        features = [ops.stem(frame, self.stem).float() for frame in frames]
         flows = {
             way: {i: self.flow(frames[i], frames[i + way]) for i in range(len(frames)) if 0 <= i + way < len(frames)}
             for way in (1, -1)
