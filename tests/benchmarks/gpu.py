@@ -111,7 +111,9 @@ def check_gradients(model, device):
 
     def gradient(run):
         loss = (run(F.avg_pool2d(high, 2), 2) - high).square().add(1e-4).sqrt().mean()
-        return torch.cat([x.flatten() for x in torch.autograd.grad(loss * LOSS_SCALE, parameters, materialize_grads=True)])
+        return torch.cat(
+            [x.flatten() for x in torch.autograd.grad(loss * LOSS_SCALE, parameters, materialize_grads=True)]
+        )
 
     wanted = gradient(model)
     error = float((gradient(ours(model)) - wanted).norm() / wanted.norm())

@@ -36,7 +36,10 @@ def _walk(
         for i in tl.static_range(IN_FLIGHT):
             index, live = first + start + i, start + i < count
             slot = tl.where(from_end != 0, slots - 1 - index, index).to(tl.int64)
-            own, elapsed = tl.load(Own + slot * (N * D) + at, live, 0.0), tl.load(Elapsed + slot * D + at % D, live, 0.0)
+            own, elapsed = (
+                tl.load(Own + slot * (N * D) + at, live, 0.0),
+                tl.load(Elapsed + slot * D + at % D, live, 0.0),
+            )
             loaded = loaded + ((slot, live, own, elapsed),)
         for i in tl.static_range(IN_FLIGHT):
             slot, live, own, elapsed = loaded[i]

@@ -5,7 +5,7 @@ A narrow layer in half precision slides (`sliding.py`). Any other goes through c
 
 # Triton builds tuples only by adding them.
 # ruff: noqa: RUF005
-# mypy: allow-untyped-defs, disable-error-code=assignment
+# mypy: allow-untyped-defs, disable-error-code="assignment,misc"
 from typing import Any
 
 import triton.language as tl
@@ -53,7 +53,10 @@ def _slide_backward(
     for step in tl.range(-2, lines + 1, num_stages=STAGES):
         dhidden = load(DHidden, sliding.needed(segments, step, height, width, pixels), pixels, d, D)
         below = load(Normal, sliding.finished(segments, step + 1, height, width, lines, pixels), pixels, c, WIDTH)
-        g, h = sliding.by_position(identity, tl.trans(dhidden), WHOLE), sliding.by_position(linear, tl.trans(below), WHOLE)
+        g, h = (
+            sliding.by_position(identity, tl.trans(dhidden), WHOLE),
+            sliding.by_position(linear, tl.trans(below), WHOLE),
+        )
         inputs, sums = (inputs[0], inputs[1], (h[1], h[2], h[3], h[4], h[5], h[6])), ()
         for k in tl.static_range(9):
             total = zero

@@ -11,7 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from himamba_cli.kernels.gpu.launch import ceil_div, launch, machine, over_pixels, padded, span
-from himamba_cli.kernels.gpu.tiles import add_row, lifted, load, load_row, normalise, normalise_backward, own_rows, store
+from himamba_cli.kernels.gpu.tiles import (
+    add_row,
+    lifted,
+    load,
+    load_row,
+    normalise,
+    normalise_backward,
+    own_rows,
+    store,
+)
 
 pixel_kernel = triton.jit(do_not_specialize=["pixels"])
 

@@ -18,12 +18,13 @@ from himamba_cli.kernels.gpu.convolution import convolve
 from himamba_cli.kernels.gpu.depthwise import blocks_of, depthwise_backward, empty_folds
 from himamba_cli.kernels.gpu.features import feature_sizes, new_features, norm, norm_backward, pixel_kernel
 from himamba_cli.kernels.gpu.folding import STRIP, FoldCache, fold_input, fold_matrix, zeros_like_each
-from himamba_cli.kernels.gpu.launch import launch, over_tiles, padded, span
+from himamba_cli.kernels.gpu.launch import Tiling, ceil_div, launch, over_tiles, padded, span, tiling
 from himamba_cli.kernels.gpu.tiles import add, load, load_row, multiply, own_rows, store
 from himamba_cli.kernels.layers import GatedFFN
 
 PAIRS = tl.constexpr(sliding.BLOCK.value // 2)  # of hidden channels, in a sliding block
 MOST_BLOCKS = 3
+GATE_BACKWARD = Tiling(rows=64, block=32, warps=4, stages=3, resident=3)
 
 
 class Parameters(NamedTuple):
@@ -91,7 +92,9 @@ def _slide_gate(
         normal = sliding.read_line(X, Normal, segments, step, height, width, lines, pixels, C, WIDTH, c)
         rows, moved, products = sliding.finished(segments, step - 1, height, width, lines, pixels), (), ()
         for b in tl.static_range(BLOCKS):
-            hidden, next_window = sliding.slide(blocks[b][1], windows[b], sliding.by_position(blocks[b][0], normal, WHOLE))
+            hidden, next_window = sliding.slide(
+                blocks[b][1], windows[b], sliding.by_position(blocks[b][0], normal, WHOLE)
+            )
             eights = tl.reshape(sliding.as_tile(hidden), [PAIRS // 8, 2, 8, sliding.PIXELS])
             first, second = tl.split(tl.reshape(tl.permute(eights, [3, 0, 2, 1]), [sliding.PIXELS, PAIRS, 2]))
             if Hidden is not None:
@@ -156,7 +159,7 @@ class _GatedFFN(torch.autograd.Function):
         else:
             normal = norm(x, channels)
             hidden = convolve(normal, folded.dense)
-            over_tiles(_gate, x, hidden, folded.out, skip, y, **sizes)
+            over_tiles(_gate, tiling(x, inner), x, hidden, folded.out, skip, y, **sizes)
         ctx.folded = folded
         ctx.save_for_backward(x, normal, skip, hidden, *raw)
         return y
@@ -167,9 +170,10 @@ class _GatedFFN(torch.autograd.Function):
         dskip, *zeros = zeros_like_each([skip, *folded._replace(dense=None), *raw])
         dfolded, draw = Folded(*zeros[: len(folded)]), Parameters(*zeros[len(folded) :])
         dhidden, (width, inner) = torch.empty_like(hidden), folded.out.shape
+        tiles = tiling(x, inner, GATE_BACKWARD)
         over_tiles(
-            _gate_backward, dy, hidden, folded.out, dhidden, dfolded.out, D=inner, split=True, WIDTH=width,
-            SPAN=span(width),
+            _gate_backward, tiles, dy, hidden, folded.out, dhidden, dfolded.out, split=ceil_div(inner, tiles.block),
+            D=inner, WIDTH=width, SPAN=span(width),
         )  # fmt: skip
         dnormals, dfolded = depthwise_backward(dhidden, normal, folded, dfolded)
         _launch_fold(Parameters(*raw), dfolded, draw)

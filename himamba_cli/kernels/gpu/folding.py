@@ -39,8 +39,8 @@ def fold_matrix(
 
 @triton.jit
 def fold_input(
-    raw, draw, Linear, Taps, Dense, half, first, INNER: tl.constexpr, D: tl.constexpr, C: tl.constexpr, WIDTH: tl.constexpr,
-    SPAN: tl.constexpr, BIASED: tl.constexpr, BACKWARD: tl.constexpr,
+    raw, draw, Linear, Taps, Dense, half, first, INNER: tl.constexpr, D: tl.constexpr, C: tl.constexpr,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, BIASED: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
     """The norm's gain and shift and one half of `in_proj`, for a lifted norm, into D rows from `first`.
 

@@ -52,37 +52,39 @@ def span(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length())
 
 
-TUNE = {
-    "merge": (64, 128, 4, 3, 2),
-    "merge_backward": (32, 128, 8, 3, 1),
-    "select_backward": (32, 128, 4, 3, 2),
-    "_gate_backward": (64, 32, 4, 3, 3),
-}
+class Tiling(NamedTuple):
+    """For a kernel that takes `rows` pixels at a time through a layer's inner channels, `block` at a time."""
+
+    rows: int
+    block: int
+    warps: int
+    stages: int  # of loads on their way
+    resident: int  # programs on a multiprocessor
 
 
-def over_tiles(kernel, x: Tensor, *arguments, D: int, split: bool = False, **constants) -> None:
-    """Launches `kernel(x, *arguments, pixels)`, whose programs take ROWS pixels at a time until none are left.
-
-    They take D inner channels BLOCK at a time: in turn, or each its own block if `split`.
-    """
-    rows, block, warps, stages, resident = tiling(kernel, x, D)
-    pixels, blocks = x.numel() // x.shape[-1], ceil_div(D, block) if split else 1
-    shares = min(ceil_div(pixels, rows), max(resident * machine(x.device).multiprocessors // blocks, 1))
-    sizes = {"D": D, "ROWS": rows, "BLOCK": block, "STAGES": stages, "num_warps": warps}
-    launch(kernel, (shares, blocks), x, *arguments, pixels, **sizes, **constants)
-
-
-def tiling(kernel, x: Tensor, inner: int) -> tuple[int, int, int, int, int]:
+def tiling(x: Tensor, inner: int, narrow: Tiling | None = None) -> Tiling:
+    """About the largest tiles of features `x` that stay in registers. `narrow` is the best for S on Hopper."""
     across = span(x.shape[-1])
     if not on_tensor_cores(x):
-        return 16, min(32 if across <= 64 else 16, span(inner)), 4, 1, 4
-    if across > 64 or inner > 128 or kernel.__name__ not in TUNE:
-        return 32, min(64 if across <= 128 else 32, span(inner)), 8 if across > 64 else 4, 1, 2
-    rows, block, warps, stages, resident = TUNE[kernel.__name__]
-    if machine(x.device).generation != 9:
-        rows, stages = 32, 2
+        return Tiling(16, min(32 if across <= 64 else 16, span(inner)), 4, 1, 4)
+    if not narrow or across > 64 or inner > 128:
+        return Tiling(32, min(64 if across <= 128 else 32, span(inner)), 8 if across > 64 else 4, 1, 2)
+    rows, block, warps, stages, resident = (
+        narrow if machine(x.device).generation == 9 else narrow._replace(rows=32, stages=2)
+    )
     smaller = block // min(block, span(inner))
-    return rows, block // smaller, max(warps // smaller, 4), stages, min(resident * smaller, 5)
+    return Tiling(rows, block // smaller, max(warps // smaller, 4), stages, min(resident * smaller, 5))
+
+
+def over_tiles(kernel, tiles: Tiling, x: Tensor, *arguments, split: int = 1, **constants) -> None:
+    """Launches `kernel(x, *arguments, pixels)`, whose programs take ROWS pixels at a time until none are left.
+
+    They take their blocks in turn, unless these are `split` among that many programs.
+    """
+    pixels = x.numel() // x.shape[-1]
+    shares = min(ceil_div(pixels, tiles.rows), max(tiles.resident * machine(x.device).multiprocessors // split, 1))
+    sizes = {"ROWS": tiles.rows, "BLOCK": tiles.block, "STAGES": tiles.stages, "num_warps": tiles.warps}
+    launch(kernel, (shares, split), x, *arguments, pixels, **sizes, **constants)
 
 
 def launch(kernel, grid: tuple[int, ...], *arguments, num_stages: int = 1, **constants) -> None:

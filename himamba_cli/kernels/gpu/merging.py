@@ -86,7 +86,9 @@ def merge(
         if Regions is not None:
             line = rows // width
             region = (line // height * down + line % height // REGION) * across + rows % width // REGION
-            result = multiply(load(Regions, region, pixels // (height * width) * down * across, r, COARSE_WIDTH), up, result)
+            result = multiply(
+                load(Regions, region, pixels // (height * width) * down * across, r, COARSE_WIDTH), up, result
+            )
         if Skip is not None:
             result = result.to(x.dtype) + skip * x
         store(Result, rows, pixels, c, WIDTH, result)
@@ -106,7 +108,10 @@ def merge_backward(
     DNormal += tl.program_id(1) * pixels.to(tl.int64) * WIDTH
     gate, out = load(Gate, d, D, c, WIDTH), tl.trans(load(Out, c, WIDTH, d, D))
     dtype: tl.constexpr = Gate.dtype.element_ty
-    gain, shift = tl.load(Gain + d, d < INNER, 0.0)[:, None].to(dtype), tl.load(Shift + d, d < INNER, 0.0)[:, None].to(dtype)
+    gain, shift = (
+        tl.load(Gain + d, d < INNER, 0.0)[:, None].to(dtype),
+        tl.load(Shift + d, d < INNER, 0.0)[:, None].to(dtype),
+    )
     dgate, dgain = tl.full([BLOCK, SPAN], 0.0, tl.float32), tl.full([BLOCK], 0.0, tl.float32)
     dout, dshift = dgate, dgain
     for start in tl.range(tl.program_id(0) * ROWS, pixels, tl.num_programs(0) * ROWS, num_stages=STAGES):

@@ -13,7 +13,7 @@ from himamba_cli.kernels.gpu.convolution import convolve
 from himamba_cli.kernels.gpu.depthwise import blocks_of, depthwise_backward, empty_folds
 from himamba_cli.kernels.gpu.features import feature_sizes, new_features, norm, norm_backward, packed
 from himamba_cli.kernels.gpu.folding import STRIP, FoldCache, fold_input, fold_matrix, zeros_like_each
-from himamba_cli.kernels.gpu.launch import ceil_div, launch, on_tensor_cores, over_tiles, padded, span, tiling
+from himamba_cli.kernels.gpu.launch import Tiling, ceil_div, launch, on_tensor_cores, over_tiles, padded, span, tiling
 from himamba_cli.kernels.gpu.merging import merge, merge_backward
 from himamba_cli.kernels.gpu.pooling import pool
 from himamba_cli.kernels.gpu.products import add_outer
@@ -23,6 +23,9 @@ from himamba_cli.kernels.gpu.tiles import LOG2E, load, own_rows, store
 from himamba_cli.kernels.layers import Direction, Fusion, Mixer
 
 MOST_BLOCKS = 2  # of a sliding kernel
+MERGE = Tiling(rows=64, block=128, warps=4, stages=3, resident=2)
+MERGE_BACKWARD = Tiling(rows=32, block=128, warps=8, stages=3, resident=1)
+SELECT_BACKWARD = Tiling(rows=32, block=128, warps=4, stages=3, resident=2)
 
 
 class Parameters(NamedTuple):
@@ -128,7 +131,7 @@ def _select(x: Tensor, raw: Parameters, folded: Folded, training: bool) -> tuple
     else:
         normal = norm(x, channels)
         pre = convolve(normal, folded.dense)
-        over_tiles(select, pre, folded.x_proj, u, bc, **constants)
+        over_tiles(select, tiling(x, sizes["D"]), pre, folded.x_proj, u, bc, **constants)
     return u, bc, [normal, pre] if training else []
 
 
@@ -156,8 +159,8 @@ class _Mixer(torch.autograd.Function):
 
         result, coarse = new_features(x, x.shape[:3], channels), x if regions is None else regions
         over_tiles(
-            merge, x, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, skip, regions, folded_up, result,
-            *x.shape[1:3], *coarse.shape[1:3], REGION=region, COARSE_WIDTH=coarse.shape[3],
+            merge, tiling(x, sizes["D"], MERGE), x, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, skip,
+            regions, folded_up, result, *x.shape[1:3], *coarse.shape[1:3], REGION=region, COARSE_WIDTH=coarse.shape[3],
             COARSE_SPAN=span(coarse.shape[3]), INNER=sizes["INNER"], D=sizes["D"], **feature_sizes(channels),
         )  # fmt: skip
         return result
@@ -177,11 +180,12 @@ class _Mixer(torch.autograd.Function):
             dregions, dspread = pool(dresult, down, ctx.region, regions.shape[:3], mean=False, keep=True)
             add_outer(dfolded_up, dspread, regions)
 
-        blocks = ceil_div(sizes["D"], tiling(merge_backward, x, sizes["D"])[1])
+        tiles = tiling(x, sizes["D"], MERGE_BACKWARD)
+        blocks = ceil_div(sizes["D"], tiles.block)
         dgated, dy = x.new_empty(blocks, *x.shape), torch.empty_like(y)
         over_tiles(
-            merge_backward, normal, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, dresult, dgated, dy,
-            dfolded.gate, dfolded.out, draw.out_gain, draw.out_shift, D=sizes["D"], split=True, INNER=inner,
+            merge_backward, tiles, normal, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, dresult, dgated,
+            dy, dfolded.gate, dfolded.out, draw.out_gain, draw.out_shift, split=blocks, INNER=inner, D=sizes["D"],
             WIDTH=width, SPAN=span(width),
         )  # fmt: skip
         if blocks > 1:
@@ -189,10 +193,11 @@ class _Mixer(torch.autograd.Function):
 
         du, dlogit, dbc = ctx.scan.backward(dy, u, delta, bc, folded.rates, entering, dfolded.rates)
 
-        dpre = torch.empty_like(pre)
+        dpre, tiles = torch.empty_like(pre), tiling(x, sizes["D"], SELECT_BACKWARD)
         over_tiles(
-            select_backward, normal, pre, bc, folded.x_proj, folded.dt_proj, du, dlogit, dbc, dpre, dfolded.x_proj,
-            dfolded.dt_proj, split=True, PITCH=bc.shape[3], PARTS=dbc.shape[3], **sizes,
+            select_backward, tiles, normal, pre, bc, folded.x_proj, folded.dt_proj, du, dlogit, dbc, dpre,
+            dfolded.x_proj, dfolded.dt_proj, split=ceil_div(sizes["D"], tiles.block), PITCH=bc.shape[3],
+            PARTS=dbc.shape[3], **sizes,
         )  # fmt: skip
 
         dnormals, dfolded = depthwise_backward(dpre, normal, folded, dfolded)

@@ -53,7 +53,14 @@ def _start(slots, chunks, steps, length, line, stride, mirrored, ROWS: tl.conste
         sign = -sign
     place = step % line * stride + step // line
     place = tl.where(mirrored != 0, length - 1 - place, place)
-    return slot, tl.where(slot < slots, count, 0), place, (real // chunks * length).to(tl.int64), sign * stride, sign * (1 - length)
+    return (
+        slot,
+        tl.where(slot < slots, count, 0),
+        place,
+        (real // chunks * length).to(tl.int64),
+        sign * stride,
+        sign * (1 - length),
+    )
 
 
 @triton.jit
@@ -83,7 +90,14 @@ def _scalars(BC, pixel, PITCH: tl.constexpr):
     row, values = BC.to(tl.pointer_type(tl.int64)) + pixel.to(tl.int64) * (PITCH // 2), ()
     if COMPILED and PITCH % 4 == 0 and WIDE:
         for n in tl.static_range(PITCH // 4):
-            values = values + tl.inline_asm_elementwise("ld.global.nc.v4.f32 {$0, $1, $2, $3}, [$4];", "=f,=f,=f,=f,l", [row + 2 * n], (tl.float32, tl.float32, tl.float32, tl.float32), True, 1)
+            values = values + tl.inline_asm_elementwise(
+                "ld.global.nc.v4.f32 {$0, $1, $2, $3}, [$4];",
+                "=f,=f,=f,=f,l",
+                [row + 2 * n],
+                (tl.float32, tl.float32, tl.float32, tl.float32),
+                True,
+                1,
+            )
     else:
         for n in tl.static_range(PITCH // 2):
             pair = tl.load(row + n)
@@ -281,7 +295,14 @@ def _replay_backward(
             _prefetch(BC, _soon(place, move, length, 1), 0, PITCH, PITCH)
         elapsed += delta
         dstraight += dy * u
-        drive, aged, gained, new, new_da, dc = delta * u, elapsed * dy, tl.full([ROWS, BLOCK], 0.0, tl.float32), (), (), ()
+        drive, aged, gained, new, new_da, dc = (
+            delta * u,
+            elapsed * dy,
+            tl.full([ROWS, BLOCK], 0.0, tl.float32),
+            (),
+            (),
+            (),
+        )
         for n in tl.static_range(N):
             state = tl.exp2(delta * a[n]) * h[n] + drive * bc[n]
             seen = state * bc[N + n]
@@ -348,7 +369,22 @@ class Scan:
         self.constants = {"N": states, "D": channels, "ROWS": rows, "BLOCK": block, "num_warps": 1}
 
     def _launch(self, kernel, x: Tensor, delta: Tensor | None, bc: Tensor, *tensors: Tensor, **flags: int) -> None:
-        launch(kernel, self.grid, x, delta, bc, *tensors, *self.sizes, PITCH=bc.shape[3], AHEAD=AHEAD, EARLY=EARLY, UNROLL=UNROLL, **self.constants, **flags, maxnreg=BACK_REGISTERS if "SOFTPLUS" in flags else REGISTERS)
+        launch(
+            kernel,
+            self.grid,
+            x,
+            delta,
+            bc,
+            *tensors,
+            *self.sizes,
+            PITCH=bc.shape[3],
+            AHEAD=AHEAD,
+            EARLY=EARLY,
+            UNROLL=UNROLL,
+            **self.constants,
+            **flags,
+            maxnreg=BACK_REGISTERS if "SOFTPLUS" in flags else REGISTERS,
+        )
 
     def _carried(self, x: Tensor, delta: Tensor | None, bc: Tensor, rates: Tensor, adjoint: bool) -> Tensor:
         batch, chunks, _, channels = self.shape

@@ -6,7 +6,6 @@ Inner channels are stored D wide. A tile of the projection is P wide, and its fi
 # Triton builds tuples only by adding them.
 # ruff: noqa: RUF005
 # mypy: allow-untyped-defs, disable-error-code=assignment
-import triton
 import triton.language as tl
 
 from himamba_cli.kernels.gpu import sliding

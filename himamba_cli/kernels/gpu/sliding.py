@@ -36,9 +36,10 @@ def over_segments(kernel, x: Tensor, *arguments, resident: int, split: int = 1, 
         key=lambda bands: ceil_div(bands * across, at_once) * (ceil_div(height, bands) + 4),
     )
     lines = ceil_div(height, bands)
+    grid = ceil_div(across * ceil_div(height, lines), SEGMENTS.value), split
     launch(
-        kernel, (ceil_div(across * ceil_div(height, lines), SEGMENTS.value), split), x, *arguments, height, width, lines,
-        batch * height * width, WHOLE=gpu.generation == 9 and MODE, STAGES=STAGES, **constants,
+        kernel, grid, x, *arguments, height, width, lines, batch * height * width, WHOLE=gpu.generation == 9 and MODE,
+        STAGES=STAGES, **constants,
     )  # fmt: skip
 
 

@@ -131,7 +131,7 @@ def silu_slope(x):
 def softplus(x, DTYPE: tl.constexpr):
     """By a polynomial for log(1 + e) / e, as good as DTYPE however small the result; 1 + e would round e away."""
     e = tl.exp2(tl.abs(x) * -LOG2E)
-    if DTYPE == tl.float16:
+    if tl.float16 == DTYPE:
         ratio = 0.99960691 + e * (-0.48641344 + e * (0.25402432 + e * -0.07434314))
     else:
         ratio = 0.177567866 + e * (-0.107850147 + e * (0.044211554 + e * -0.008573897))

@@ -223,7 +223,9 @@ def trained_agreement(height, width):
     model.load_state_dict(load_file(bundled("weights") / "himamba-s.safetensors"))
     photograph = torch.from_numpy(read_rgb(bundled("samples") / "astronaut.png")).permute(2, 0, 1)[None] / 255
     image = photograph[..., 60::8, 160::8][..., :height, :width].to(DEVICE)
-    whole = {} if DEVICE.type == "cuda" else {"LANES": 1024, "FEWEST_STEPS": 99}  # the interpreter's time goes by programs
+    whole = (
+        {} if DEVICE.type == "cuda" else {"LANES": 1024, "FEWEST_STEPS": 99}
+    )  # the interpreter's time goes by programs
     with torch.inference_mode(), mock.patch.dict(vars(scan), whole):
         difference = model.to(DEVICE)(image, 4, backend(False)) - model(image, 4)
     return float(-10 * difference.square().mean().log10())

@@ -94,7 +94,11 @@ def test_sliding_reaches_every_pixel_of_any_shape(run, seed):
 
 @pytest.mark.parametrize(
     ("grid", "inputs", "outputs", "residual_type", "precise"),
-    [((2, 9, 11), 60, 60, torch.float16, HALF), ((1, 1, 3), 5, 20, torch.float32, HALF), ((1, 3, 2), 70, 9, torch.float16, HALF)],
+    [
+        ((2, 9, 11), 60, 60, torch.float16, HALF),
+        ((1, 1, 3), 5, 20, torch.float32, HALF),
+        ((1, 3, 2), 70, 9, torch.float16, HALF),
+    ],
 )
 def test_convolution_and_its_gradients(run, grid, inputs, outputs, residual_type, precise):
     assert not beyond(2e-3, run(comparisons.convolution, grid, inputs, outputs, residual_type, precise))
