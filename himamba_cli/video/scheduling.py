@@ -6,6 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 
+def give_way() -> None:
+    """For this thread and those that it starts. The model's threads wait for one another, so none should be held up."""
+    if sys.platform == "linux":  # elsewhere this would lower the whole process
+        with suppress(PermissionError):
+            os.nice(5)
+
+
 @contextmanager
 def ordinary_priority() -> Iterator[None]:
     """Opened as root, SVT-AV1 gives the caller and its own threads top real-time priority, which starves all else."""

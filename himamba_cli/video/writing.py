@@ -18,6 +18,7 @@ from himamba_cli.video.encoding import Encoding
 from himamba_cli.video.fields import Frame
 from himamba_cli.video.job import Job
 from himamba_cli.video.planning import Plan
+from himamba_cli.video.scheduling import give_way
 from himamba_cli.video.segments import SegmentWriter
 
 
@@ -48,6 +49,7 @@ def encode_segments(plan: Plan, job: Job, items: Iterator[Upscaled | Cut]) -> No
 
     At its cut an encoder still holds dozens of frames. Another thread drains it, or the model would stand idle.
     """
+    give_way()
     draining: list[Future[None]] = []
     try:
         with ThreadPoolExecutor(1, "drain") as thread, suppress(Abandoned):
