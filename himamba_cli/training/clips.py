@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from threading import Lock
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from himamba_cli.training.recipe import Recipe
 from himamba_cli.training.start import configured, take_weights
 from himamba_cli.training.task import Example, Messages, Prediction
 
+HOST_GENERATOR = Lock()  # torch has one, and several threads draw for a GPU
 TWO_LAYERS = 0.4  # of the clips made from stills
 
 
@@ -148,7 +150,7 @@ class Clips:
         settings, degrade = self._settings, self._recipe.degrade
         if rng.random() < degrade.blur_chance:
             low = making.blurred(low, degrade.blur * rng.random())
-        with torch.random.fork_rng(devices=[]):
+        with HOST_GENERATOR, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(rng.integers(2**63)))
             low = self._degrader.spoil(255 * low.flatten(0, 1)[None]).reshape(low.shape)
         if rng.random() < settings.h264_chance:

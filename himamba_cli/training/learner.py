@@ -60,7 +60,8 @@ class Learner:
         self._pace.fill_(pace)
         self._sums.zero_()
         for part, batch in enumerate(batches):
-            torch.default_generator.manual_seed(int(self._rng(number, part).integers(2**63)))
+            if self._device.type == "cpu":
+                torch.default_generator.manual_seed(int(self._rng(number, part).integers(2**63)))
             for name, tensor in batch.items():
                 self._batch[name].copy_(tensor, non_blocking=True)
             self._accumulate()

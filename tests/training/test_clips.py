@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import imageio_ffmpeg
 import numpy as np
 import pytest
@@ -96,7 +98,8 @@ def test_a_damaged_video_is_named_and_skipped(video, notes, tmp_path):
 def test_a_batch_depends_on_its_generator_alone(video, pictures, notes):
     recipe = load_recipe("vsrm_s_photo", (*QUICK, "data.drawings=0"), [video, pictures(5)])
     clips = Clips(recipe, torch.device("cpu"), notes)
-    first, other, again = (clips.draw(np.random.default_rng(seed)) for seed in (1, 2, 1))
+    with ThreadPoolExecutor() as threads:  # as for a GPU
+        first, other, again = threads.map(clips.draw, map(np.random.default_rng, (1, 2, 1)))
     assert all(torch.equal(first[key], again[key]) and not torch.equal(first[key], other[key]) for key in first)
     assert clips.description.startswith("1 clip (5 frames) and 4 pictures")
 
