@@ -28,7 +28,7 @@ class Orthogonaliser:
                 rows, columns = shapes[index]
                 slots[index] = (matrix.T if rows > columns else matrix)[:rows, :columns].flatten()
         self._slots = torch.cat([slots[index] for index in range(len(shapes))]).to(device)
-        self._dtype = torch.bfloat16 if has_bfloat16(device) else torch.float32
+        self._dtype = torch.bfloat16 if device.type == "cuda" and has_bfloat16(device) else torch.float32
 
     def __call__(self, matrices: Tensor) -> Tensor:
         padded = matrices.new_zeros(sum(self._sizes)).index_put_((self._slots,), matrices)

@@ -41,6 +41,7 @@ def test_the_judging_networks_give_the_same_loss_in_bfloat16(recipe, notes, resn
         assert first and second
         return loss
 
+    monkeypatch.setattr("himamba_cli.training.precision.has_bfloat16", lambda device: False)
     full = second_loss()
     monkeypatch.setattr("himamba_cli.training.precision.has_bfloat16", lambda device: True)
     assert 0 < abs(second_loss() - full) < 0.1 * full
