@@ -21,7 +21,7 @@ PIXELS = tl.constexpr(64)  # of a tile
 BLOCK = tl.constexpr(64)  # channels of a tile
 TAPS = tl.constexpr(10)  # the last is the bias
 RESIDENT = {1: 4, 2: 2, 3: 2}  # programs on a multiprocessor, by their blocks, whose windows fill the registers
-STAGES, MODE = 3, True
+STAGES = 3
 
 sliding_kernel = triton.jit(do_not_specialize=["height", "width", "lines", "pixels"])
 
@@ -38,7 +38,7 @@ def over_segments(kernel, x: Tensor, *arguments, resident: int, split: int = 1, 
     lines = ceil_div(height, bands)
     grid = ceil_div(across * ceil_div(height, lines), SEGMENTS.value), split
     launch(
-        kernel, grid, x, *arguments, height, width, lines, batch * height * width, WHOLE=gpu.generation == 9 and MODE,
+        kernel, grid, x, *arguments, height, width, lines, batch * height * width, WHOLE=gpu.generation == 9,
         STAGES=STAGES, **constants,
     )  # fmt: skip
 

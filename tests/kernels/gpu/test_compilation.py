@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 def test_kernels_fit_and_serve_every_size(gpu):
     kernels, *later = compile_for(gpu, "S-local", [(1, 5, 7), (1, 1, 1), (3, 16, 16), (1, 1, 17)])
     products = {"slide_select", "_slide_gate", "_slide_backward"} if gpu >= 80 else {"select", "_gate"}
-    assert products | {"_replay", "merge", "_replay_backward", "merge_backward"} <= {k.name for k in kernels}
+    assert products | {"_replay", "merge", "replay_backward", "merge_backward"} <= {k.name for k in kernels}
     assert [k for k in kernels if k.shared > SHARED_LIMITS[gpu] or k.spilled > 256] == []
     assert [k for k in kernels if k.name == "_replay" and k.conversions] == []
     assert gpu < 80 or all(k.tensor_cores for k in kernels if k.name in products | {"merge"})
