@@ -101,7 +101,7 @@ class Clips:
             targets.append(trimmed(batch[f"high{scale}"], network.rim * scale).flatten(0, 1) / 255)
             if self._settings.flow and network.flow.levels:
                 flow_loss = flow_loss + _flow_error(network, low, batch[f"flows{scale}"]) / len(self._counts)
-        return Prediction(outputs, targets, self._settings.flow * flow_loss)
+        return Prediction(outputs, targets, list(self._counts), self._settings.flow * flow_loss)
 
     def examples(self, network: TemporalNetwork, ops: Backend) -> Iterator[Example]:
         middle = self._settings.frames // 2

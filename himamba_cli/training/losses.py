@@ -1,6 +1,7 @@
 """The losses, each weighted as the recipe says."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from himamba_cli.training.perceptual import Perceptual
@@ -8,6 +9,7 @@ from himamba_cli.training.recipe import LossSettings
 from himamba_cli.training.task import Prediction
 
 EPSILON = 1e-3  # Charbonnier's
+GRID_WINDOW = 6  # input pixels, over which texture averages out and a weave does not
 
 
 class Loss:
@@ -18,10 +20,10 @@ class Loss:
         self._perceptual = Perceptual(weights.perceptual_model, device) if weights.perceptual else None
 
     def __call__(self, prediction: Prediction) -> Tensor:
-        pairs = zip(prediction.outputs, prediction.targets, strict=True)
+        pairs = zip(prediction.outputs, prediction.targets, prediction.scales, strict=True)
         return per_picture([self._between(*pair) for pair in pairs], prediction.outputs) + prediction.own_loss
 
-    def _between(self, output: Tensor, target: Tensor) -> Tensor:
+    def _between(self, output: Tensor, target: Tensor, scale: int) -> Tensor:
         weights, error, terms = self._weights, output - target, []
         if weights.l1 or weights.frequency:
             terms.append(absolute(error, weights.l1, weights.frequency))
@@ -31,6 +33,8 @@ class Loss:
             terms.append(weights.frequency_charbonnier * 2 * charbonnier(spectrum(error)))
         if self._perceptual:
             terms.append(weights.perceptual * self._perceptual(output, target))
+        if weights.grid:
+            terms.append(weights.grid * grid(error, scale))
         return torch.stack(terms).sum()
 
 
@@ -55,6 +59,15 @@ def absolute(error: Tensor, in_pixels: float, in_frequencies: float) -> Tensor:
 
 def charbonnier(error: Tensor) -> Tensor:
     return (error.square() + EPSILON**2).sqrt().mean()
+
+
+def grid(error: Tensor, scale: int) -> Tensor:
+    """How much of the error repeats from one input pixel to the next.
+
+    Such a weave is the cheapest way for a pixel-shuffle head to satisfy a perceptual loss, and people see it at once.
+    """
+    phases = F.avg_pool2d(F.pixel_unshuffle(error, scale), GRID_WINDOW, GRID_WINDOW // 2).unflatten(1, (3, -1))
+    return (phases - phases.mean(2, keepdim=True)).abs().mean()
 
 
 def per_picture(losses: list[Tensor], groups: list[Tensor]) -> Tensor:

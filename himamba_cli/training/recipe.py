@@ -124,6 +124,7 @@ class LossSettings(Table):
     frequency_charbonnier: Amount = 0
     perceptual: Amount = 0
     perceptual_model: str = "timm/resnet50.a1_in1k"
+    grid: Amount = 0
     adversarial: Amount = 0
     discriminator_channels: Annotated[int, Field(ge=1)] = 48
     discriminator_rate: Amount = 1e-4

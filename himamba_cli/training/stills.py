@@ -72,7 +72,7 @@ class Stills:
                 outputs = _outputs(self._teacher.network, {s: lows[s] for s in self._taught}, self._teacher.ops)
             for scale, output in zip(self._taught, outputs, strict=True):
                 targets[scale].lerp_(output.clamp(0, 1), share)
-        return Prediction(_outputs(network, lows, ops), list(targets.values()))
+        return Prediction(_outputs(network, lows, ops), list(targets.values()), list(lows))
 
     def examples(self, network: HiMamba, ops: Backend) -> Iterator[Example]:
         for scale, low, high in self._held_out:

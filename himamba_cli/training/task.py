@@ -11,10 +11,11 @@ from himamba_cli.kernels.reference import Backend
 
 
 class Prediction(NamedTuple):
-    """Outputs and their targets, each (pictures, 3, height, width) in [0, 1], and any loss of the task's own."""
+    """Outputs and targets for each scale, as (pictures, 3, height, width) in [0, 1], and any loss of the task's own."""
 
     outputs: list[Tensor]
     targets: list[Tensor]
+    scales: list[int]
     own_loss: Tensor | float = 0.0
 
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from himamba_cli.errors import HimambaError
 from himamba_cli.training.adversarial import Discriminator
-from himamba_cli.training.losses import Loss, absolute, spectrum
+from himamba_cli.training.losses import Loss, absolute, grid, spectrum
 from himamba_cli.training.optimiser import Optimiser
 from himamba_cli.training.perceptual import Perceptual, Vgg
 from himamba_cli.training.recipe import LossSettings, OptimiserSettings
@@ -23,8 +23,15 @@ def test_the_direct_gradient_is_autograds(size):
 
 def test_each_picture_counts_once_whatever_its_scale():
     outputs = [torch.full((3, 3, 4, 4), 0.1), torch.full((1, 3, 16, 16), 0.5)]
-    prediction = Prediction(outputs, [torch.zeros_like(output) for output in outputs], own_loss=1.0)
+    prediction = Prediction(outputs, [torch.zeros_like(output) for output in outputs], [1, 4], own_loss=1.0)
     assert Loss(LossSettings(l1=1, charbonnier=2), CPU)(prediction).item() == pytest.approx(1.6, abs=1e-4)
+
+
+@pytest.mark.parametrize("scale", [2, 3, 4])
+def test_the_grid_loss_sees_a_weave_and_not_texture_or_shade(scale):
+    torch.manual_seed(0)
+    weave, texture = torch.randn(4, 3, scale, scale).repeat(1, 1, 12, 12), torch.randn(4, 3, 12 * scale, 12 * scale)
+    assert grid(weave, scale) > 4 * grid(texture, scale) > 0 == grid(torch.ones_like(weave), scale)
 
 
 def test_a_vggs_features_are_those_at_the_end_of_its_first_four_stages():
@@ -58,8 +65,8 @@ def test_the_discriminator_learns_to_tell_and_then_asks_for_texture():
     made = (0.5 + 0.1 * (real - 0.5)).requires_grad_()
     optimiser = Optimiser(judge, OptimiserSettings(adam=0.02))
     for _ in range(30):
-        gradient = optimiser.gradient(judge.losses(Prediction([made], [real]))[1])
+        gradient = optimiser.gradient(judge.losses(Prediction([made], [real], [1]))[1])
         optimiser.step(gradient, torch.tensor(1.0), torch.tensor(True))
-    fooling, judging = judge.losses(Prediction([made], [real]))
+    fooling, judging = judge.losses(Prediction([made], [real], [1]))
     assert judging < 1 < fooling
-    assert judge.losses(Prediction([real], [real]))[0] < fooling / 2
+    assert judge.losses(Prediction([real], [real], [1]))[0] < fooling / 2
