@@ -86,9 +86,11 @@ def merge(
         if Regions is not None:
             line = rows // width
             region = (line // height * down + line % height // REGION) * across + rows % width // REGION
-            result = multiply(
-                load(Regions, region, pixels // (height * width) * down * across, r, COARSE_WIDTH), up, result
-            )
+            regions = pixels // (height * width) * down * across
+            result = multiply(load(Regions, region, regions, r, COARSE_WIDTH), up, result)
+            for start in range(COARSE_SPAN, COARSE_WIDTH, COARSE_SPAN):
+                more = tl.trans(load(Up, c, WIDTH, start + r, COARSE_WIDTH))
+                result = multiply(load(Regions, region, regions, start + r, COARSE_WIDTH), more, result)
         if Skip is not None:
             result = result.to(x.dtype) + skip * x
         store(Result, rows, pixels, c, WIDTH, result)
@@ -96,16 +98,15 @@ def merge(
 
 @pixel_kernel
 def merge_backward(
-    Normal, Y, Gate, Out, Gain, Shift, DResult, DNormal, DY, DGate, DOut, DGain, DShift, pixels, INNER: tl.constexpr,
-    D: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-    STAGES: tl.constexpr,
+    Normal, Y, Gate, Out, Gain, Shift, DResult, DY, DNormal, DGate, DOut, DZ, Gated, DGain, DShift, pixels,
+    INNER: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Tiles are (channels, pixels), which leaves sums over pixels to one thread.
 
-    Each block writes its own part of DNormal. If there are several, DY is the gradient of y's norm, not yet of y.
+    With several blocks, it leaves DZ and Gated in place of DNormal, DGate and DOut, and DY is the gradient of y's norm.
     """
     c, d = tl.arange(0, SPAN), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    DNormal += tl.program_id(1) * pixels.to(tl.int64) * WIDTH
     gate, out = load(Gate, d, D, c, WIDTH), tl.trans(load(Out, c, WIDTH, d, D))
     dtype: tl.constexpr = Gate.dtype.element_ty
     gain, shift = (
@@ -125,10 +126,16 @@ def merge_backward(
         dz = dgated * value * silu_slope(z)
         dgain, dshift = dgain + tl.sum((dvalue * turned).to(tl.float32), 1), dshift + tl.sum(dvalue.to(tl.float32), 1)
         dy = tl.trans(dvalue * gain)
-        dgate, dout = multiply(dz, normal, dgate), multiply(value * opened, dresult, dout)
-        store(DNormal, rows, pixels, c, WIDTH, tl.trans(multiply(tl.trans(gate), dz, None)))
-        store(DY, rows, pixels, d, D, normalise_backward(dy, y, scale, INNER) if D <= BLOCK else dy)
-    add(DGate, d, D, c, WIDTH, dgate)
-    add(DOut, c, WIDTH, d, D, tl.trans(dout))
+        if D <= BLOCK:
+            dgate, dout = multiply(dz, normal, dgate), multiply(value * opened, dresult, dout)
+            store(DNormal, rows, pixels, c, WIDTH, tl.trans(multiply(tl.trans(gate), dz, None)))
+            dy = normalise_backward(dy, y, scale, INNER)
+        else:
+            store(DZ, rows, pixels, d, D, tl.trans(dz))
+            store(Gated, rows, pixels, d, D, tl.trans(value * opened))
+        store(DY, rows, pixels, d, D, dy)
+    if D <= BLOCK:
+        add(DGate, d, D, c, WIDTH, dgate)
+        add(DOut, c, WIDTH, d, D, tl.trans(dout))
     add_row(DGain, d, INNER, dgain)
     add_row(DShift, d, INNER, dshift)

@@ -1,6 +1,7 @@
 """The mixer: `selection.py`, `scan.py` and `merging.py`, forward and backward."""
 
 # mypy: allow-untyped-defs
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -142,6 +143,26 @@ def _scan_type(x: Tensor, training: bool) -> torch.dtype:
     return torch.bfloat16 if on_tensor_cores(x) else torch.float32
 
 
+def _merge_backward(
+    normal: Tensor, y: Tensor, dresult: Tensor, raw: Parameters, folded: Folded, draw: Parameters, dfolded: Folded
+) -> tuple[Tensor, Tensor]:
+    """The gradient of y, and the gate's part of the norm's."""
+    (inner, width), used, dy = folded.gate.shape, len(raw.out_gain), torch.empty_like(y)
+    tiles = tiling(normal, inner, MERGE_BACKWARD)
+    run = partial(
+        over_tiles, merge_backward, tiles, normal, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, dresult, dy,
+        split=ceil_div(inner, tiles.block), INNER=used, D=inner, WIDTH=width, SPAN=span(width),
+    )  # fmt: skip
+    if inner <= tiles.block:
+        run(dnormal := torch.empty_like(normal), dfolded.gate, dfolded.out, None, None, draw.out_gain, draw.out_shift)
+        return dy, dnormal
+    dz, gated = normal.new_empty(2, *y.shape)
+    run(None, None, None, dz, gated, draw.out_gain, draw.out_shift)
+    add_outer(dfolded.gate, dz, normal)
+    add_outer(dfolded.out, dresult, gated)
+    return norm_backward(y, [dy], used), dz @ folded.gate
+
+
 class _Mixer(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -158,10 +179,12 @@ class _Mixer(torch.autograd.Function):
         ctx.save_for_backward(*kept, u, delta, bc, x, y, entering, regions, skip, share, up, *raw)
 
         result, coarse = new_features(x, x.shape[:3], channels), x if regions is None else regions
+        tiles = tiling(x, sizes["D"], MERGE)
         over_tiles(
-            merge, tiling(x, sizes["D"], MERGE), x, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, skip,
-            regions, folded_up, result, *x.shape[1:3], *coarse.shape[1:3], REGION=region, COARSE_WIDTH=coarse.shape[3],
-            COARSE_SPAN=span(coarse.shape[3]), INNER=sizes["INNER"], D=sizes["D"], **feature_sizes(channels),
+            merge, tiles, x, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, skip, regions, folded_up, result,
+            *x.shape[1:3], *coarse.shape[1:3], REGION=region, COARSE_WIDTH=coarse.shape[3],
+            COARSE_SPAN=min(span(coarse.shape[3]), tiles.block), INNER=sizes["INNER"], D=sizes["D"],
+            **feature_sizes(channels),
         )  # fmt: skip
         return result
 
@@ -172,25 +195,15 @@ class _Mixer(torch.autograd.Function):
         wanted = [skip, share, up, folded_up, *folded._replace(dense=None), *raw]
         dskip, dshare, dup, dfolded_up, *zeros = zeros_like_each(wanted)
         dfolded, draw = Folded(*zeros[: len(folded)]), Parameters(*zeros[len(folded) :])
-        sizes, width, dregions = raw.sizes(), x.shape[3], None
-        inner = sizes.pop("INNER")
+        sizes, dregions = raw.sizes(), None
+        del sizes["INNER"]
 
         if regions is not None:
             down = folded_up.T.contiguous()
             dregions, dspread = pool(dresult, down, ctx.region, regions.shape[:3], mean=False, keep=True)
             add_outer(dfolded_up, dspread, regions)
 
-        tiles = tiling(x, sizes["D"], MERGE_BACKWARD)
-        blocks = ceil_div(sizes["D"], tiles.block)
-        dgated, dy = x.new_empty(blocks, *x.shape), torch.empty_like(y)
-        over_tiles(
-            merge_backward, tiles, normal, y, folded.gate, folded.out, raw.out_gain, raw.out_shift, dresult, dgated,
-            dy, dfolded.gate, dfolded.out, draw.out_gain, draw.out_shift, split=blocks, INNER=inner, D=sizes["D"],
-            WIDTH=width, SPAN=span(width),
-        )  # fmt: skip
-        if blocks > 1:
-            dy = norm_backward(y, [dy], inner)
-
+        dy, dgated = _merge_backward(normal, y, dresult, raw, folded, draw, dfolded)
         du, dlogit, dbc = ctx.scan.backward(dy, u, delta, bc, folded.rates, entering, dfolded.rates)
 
         dpre, tiles = torch.empty_like(pre), tiling(x, sizes["D"], SELECT_BACKWARD)
@@ -202,7 +215,7 @@ class _Mixer(torch.autograd.Function):
 
         dnormals, dfolded = depthwise_backward(dpre, normal, folded, dfolded)
         _launch_fold(raw, share, up, dfolded, dfolded_up, draw, dshare, dup)
-        dx = norm_backward(x, [*dnormals, *dgated], len(raw.gain), dresult, skip, dskip)
+        dx = norm_backward(x, [*dnormals, dgated], len(raw.gain), dresult, skip, dskip)
         return None, None, None, None, dx, dregions, dskip, dshare, dup, *draw
 
 

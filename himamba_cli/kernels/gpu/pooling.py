@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from himamba_cli.kernels.gpu.features import dense, new_features
 from himamba_cli.kernels.gpu.folding import FoldCache
-from himamba_cli.kernels.gpu.launch import ceil_div, launch, padded, span
+from himamba_cli.kernels.gpu.launch import ceil_div, launch, on_tensor_cores, padded, span
 from himamba_cli.kernels.gpu.products import add_outer
 from himamba_cli.kernels.gpu.tiles import load, multiply, own_rows, store
 
-ROWS, BLOCK = tl.constexpr(32), tl.constexpr(64)
+ROWS = tl.constexpr(32)
 
 
 @triton.jit(do_not_specialize=["height", "width", "down", "across", "regions", "pixels"])
 def _pool(
     X, Weight, Pooled, Regions, height, width, down, across, regions, pixels, SIZE: tl.constexpr, MEAN: tl.constexpr,
-    IN: tl.constexpr, OUT: tl.constexpr, OUT_SPAN: tl.constexpr,
+    IN: tl.constexpr, OUT: tl.constexpr, OUT_SPAN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     rows, o = own_rows(ROWS), tl.arange(0, OUT_SPAN)
     line, column = rows // across % down * SIZE, rows % across * SIZE
@@ -49,6 +49,7 @@ def pool(x: Tensor, weight: Tensor, size: int, grid: tuple[int, ...], mean: bool
     launch(
         _pool, (ceil_div(count, ROWS.value),), x, weight, pooled, regions, *x.shape[1:3], *grid[1:], count,
         x.numel() // x.shape[3], size, mean, x.shape[3], outputs, span(outputs),
+        min(span(x.shape[3]), 64 if on_tensor_cores(x) else 16),
     )  # fmt: skip
     return regions, pooled
 
