@@ -66,6 +66,21 @@ def test_a_checkpoint_opens_whole_and_trains_on(himamba, stored, monkeypatch):
     assert after.rows[-1].psnr[2] == pytest.approx(26.8, abs=0.3)
 
 
+@pytest.mark.parametrize(
+    ("name", "released"),
+    [
+        ("S-photo", "c53973ae4661ebea"),
+        ("S", "38ae7f55f28edb58"),
+        ("N-photo", "f68efa17e9361b59"),
+        ("N", "7e5080754b6e4ae7"),
+        ("VSRM-S", "635feeffdebbbd67"),
+        ("VSRM-S-photo", "f3962ff954bd5a1b"),
+    ],
+)
+def test_every_released_model_is_still_there_for_the_films_that_it_began(name, released):
+    assert catalogue.fingerprint(catalogue.earlier(name, released) or name) == released
+
+
 @pytest.mark.parametrize("replaced", [False, True])
 def test_a_film_is_finished_with_the_weights_that_began_it(himamba, stored, trivial_weights, monkeypatch, replaced):
     if replaced:  # as a later release may replace N
