@@ -67,7 +67,7 @@ def merge(
     c, d, r = tl.arange(0, SPAN), tl.arange(0, BLOCK), tl.arange(0, COARSE_SPAN)
     if D <= BLOCK:
         weights = _weights(Gate, Out, Gain, Shift, d, c, INNER, D, WIDTH)
-    if Regions is not None:
+    if Regions is not None and COARSE_WIDTH <= COARSE_SPAN:
         up = tl.trans(load(Up, c, WIDTH, r, COARSE_WIDTH))
     if Skip is not None:
         skip = load_row(Skip, c, C).to(X.dtype.element_ty)
@@ -87,10 +87,12 @@ def merge(
             line = rows // width
             region = (line // height * down + line % height // REGION) * across + rows % width // REGION
             regions = pixels // (height * width) * down * across
-            result = multiply(load(Regions, region, regions, r, COARSE_WIDTH), up, result)
-            for start in range(COARSE_SPAN, COARSE_WIDTH, COARSE_SPAN):
-                more = tl.trans(load(Up, c, WIDTH, start + r, COARSE_WIDTH))
-                result = multiply(load(Regions, region, regions, start + r, COARSE_WIDTH), more, result)
+            if COARSE_WIDTH <= COARSE_SPAN:
+                result = multiply(load(Regions, region, regions, r, COARSE_WIDTH), up, result)
+            else:
+                for start in range(0, COARSE_WIDTH, COARSE_SPAN):
+                    part = tl.trans(load(Up, c, WIDTH, start + r, COARSE_WIDTH))
+                    result = multiply(load(Regions, region, regions, start + r, COARSE_WIDTH), part, result)
         if Skip is not None:
             result = result.to(x.dtype) + skip * x
         store(Result, rows, pixels, c, WIDTH, result)
