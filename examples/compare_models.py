@@ -10,7 +10,7 @@ from PIL import Image
 from himamba_cli import Upscaler
 from himamba_cli.files import bundled
 
-MODELS = ("N-photo", "S-photo", "N", "S")
+MODELS = ("N-photo", "S-photo", "S-detail", "N", "S")
 SCALE, SIDE = 4, 200
 ROWS = (("JPEG 70", "astronaut.png", 70, (125, 20)), ("Clean", "astronaut.png", None, (290, 300)))
 

@@ -24,6 +24,15 @@ Model = Annotated[
         autocompletion=model_names,
     ),
 ]
+Detail = Annotated[
+    float | None,
+    Option(
+        "--detail",
+        metavar="0-1",
+        help="How much texture to invent, from none (S-photo) to all that S-detail does.",
+        show_default=False,
+    ),
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an output that exists.")]
 Ensemble = Annotated[
     bool, Option("--ensemble", help="Average the eight flips and turns: slightly more faithful, eight times as slow.")

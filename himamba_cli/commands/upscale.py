@@ -54,6 +54,7 @@ def upscale(
     width: Annotated[int | None, Option(metavar="PIXELS", help="The output's width, in place of a scale.")] = None,
     height: Annotated[int | None, Option(metavar="PIXELS", help="The output's height, in place of a scale.")] = None,
     model: options.Model = catalogue.DEFAULT,
+    detail: options.Detail = None,
     recursive: Annotated[bool, Option("--recursive", "-r", help="Go into the folders inside a folder.")] = False,
     wrap: Annotated[bool, Option("--wrap", help="The picture is a texture that tiles: keep it seamless.")] = False,
     compare: Annotated[bool, Option("--compare", help="Also write a web page with a before and after slider.")] = False,
@@ -106,13 +107,13 @@ def upscale(
         raise UsageError("standard output takes one picture and no --compare; name a file or folder with -o")
     if piped and sys.stdout.isatty():
         raise UsageError("standard output is a terminal; redirect it, or name a file with -o")
-    fingerprint = catalogue.fingerprint(model, ensemble)
+    fingerprint = catalogue.fingerprint(model, ensemble, detail)
 
     @cache
     def get_engine() -> "Engine":
         from himamba_cli.engine import Engine
 
-        return Engine(model, device=device, backend=backend, tile=tile, ensemble=ensemble)
+        return Engine(model, device=device, backend=backend, tile=tile, ensemble=ensemble, detail=detail)
 
     with TemporaryDirectory(prefix="himamba-") if piped else nullcontext(output) as destination:
         plan = make_plan(list(map(source_of, inputs)), destination, settings, fingerprint, recursive)

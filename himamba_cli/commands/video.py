@@ -40,6 +40,7 @@ def video(
         int | None, Option(min=1, metavar="PIXELS", help="Scale to this height; with --width, to that size.")
     ] = None,
     model: options.Model = catalogue.DEFAULT,
+    detail: options.Detail = None,
     strip: Annotated[bool, Option("--strip", help="Leave out tags and telemetry, such as place and date.")] = False,
     salvage: Annotated[bool, Option("--salvage", help="Upscale what can be read of a damaged file.")] = False,
     overwrite: options.Overwrite = False,
@@ -98,7 +99,7 @@ def video(
     from himamba_cli.video.upscaling import upscale_video
 
     devices = [name.strip() for name in device.split(",")] if device else [None]
-    engines = [Engine(model, device=name, backend=backend, tile=tile) for name in devices]
+    engines = [Engine(model, device=name, backend=backend, tile=tile, detail=detail) for name in devices]
     with progress_bar() as bar:
         report = Report(source, bar, LongJobAdvice(model))
         written = upscale_video(engines, source, output, request, report)

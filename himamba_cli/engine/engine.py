@@ -51,6 +51,7 @@ class Engine:
         backend: str = "auto",
         tile: int | None = None,
         ensemble: bool = False,
+        detail: float | None = None,
     ):
         if tile is not None and tile < 0:
             raise UsageError(f"tile {tile}: give a side in pixels, or 0 for the whole picture")
@@ -59,7 +60,10 @@ class Engine:
         self.ops = load_backend(backend, self.device)
         if isinstance(model, str | Path):
             self.name, weights = catalogue.display_name(model), catalogue.find_weights(model)
-            model, self.fingerprint = catalogue.load_model(weights), catalogue.fingerprint(weights, ensemble)
+            model = catalogue.load_model(weights, detail=detail)
+            self.fingerprint = catalogue.fingerprint(weights, ensemble, detail)
+        elif detail is not None:
+            raise UsageError(catalogue.BLENDS_ONLY)
         else:
             self.name = type(model).__name__
         self.network = model.to(self.device, torch.float32)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from himamba_cli.errors import HimambaError
+from himamba_cli.errors import HimambaError, UsageError
 from himamba_cli.files import bundled
 from himamba_cli.models import hub
 from himamba_cli.models.header import read_header
@@ -13,7 +13,8 @@ from himamba_cli.models.header import read_header
 if TYPE_CHECKING:
     from himamba_cli.models.network import Network
 
-DEFAULT, FASTEST = "S-photo", "N-photo"
+DEFAULT, DETAILED, FASTEST = "S-photo", "S-detail", "N-photo"
+BLENDS_ONLY = f"detail blends {DEFAULT} with {DETAILED}, and no other model; leave out the detail or the model"
 EXPORT = Path("export", "model.safetensors")  # in a training folder
 
 
@@ -31,6 +32,7 @@ class Entry:
 
 CATALOGUE = (
     Entry("S-photo", "himamba-s-photo.safetensors", "Pictures with blur, noise or JPEG", 8),
+    Entry("S-detail", "himamba-s-detail.safetensors", "As S-photo, but sharper: it invents texture", 8),
     Entry("S", "himamba-s.safetensors", "Clean pictures, and the papers' benchmarks", 8),
     Entry("N-photo", "himamba-n-photo.safetensors", "As S-photo, but much faster and a little softer", 1),
     Entry("N", "himamba-n.safetensors", "Clean pictures, when time matters", 1),
@@ -70,21 +72,38 @@ def find_weights(spec: str | Path) -> Path:
     raise HimambaError(f"{spec}: {cause}; choose from {names}, or name a weights file or a Hub repository")
 
 
-def load_model(spec: str | Path, *, allow_untrained: bool = False) -> "Network":
+def ingredients(spec: str | Path, detail: float | None) -> dict[Path, float]:
+    """The file of a model or, with `detail`, the files that it lies between, each with its share."""
+    if detail is None:
+        return {find_weights(spec): 1}
+    if not 0 <= detail <= 1:
+        raise UsageError(f"detail {detail:g}: give a share from 0 ({DEFAULT}) to 1 ({DETAILED})")
+    shares = {find_weights(DEFAULT): 1 - detail, find_weights(DETAILED): detail}
+    if find_weights(spec) not in shares:
+        raise UsageError(BLENDS_ONLY)
+    return {path: share for path, share in shares.items() if share}
+
+
+def load_model(spec: str | Path, *, detail: float | None = None, allow_untrained: bool = False) -> "Network":
     """With `allow_untrained`, a size that has no weights, such as L, is built with random ones, to be timed."""
     from himamba_cli.models.network import build_size, is_size
-    from himamba_cli.models.weights import load_weights
+    from himamba_cli.models.weights import blend, load_weights
 
     if allow_untrained and isinstance(spec, str) and is_size(spec) and not listed(spec) and not Path(spec).exists():
         return build_size(spec)
-    return load_weights(find_weights(spec))
+    (first, _), *others = ingredients(spec, detail).items()
+    network = load_weights(first)
+    for path, share in others:
+        blend(network, load_weights(path), share)
+    return network
 
 
-def fingerprint(spec: str | Path, ensemble: bool = False) -> str:
+def fingerprint(spec: str | Path, ensemble: bool = False, detail: float | None = None) -> str:
     """The `fingerprint` of an engine with this model, without waiting for torch."""
-    path = find_weights(spec)
-    read_header(path)  # a large file of another kind is refused, not read
-    return digest(path.read_bytes(), ensemble)
+    (first, _), *others = ingredients(spec, detail).items()
+    read_header(first)  # a large file of another kind is refused, not read
+    blended = b"".join(path.read_bytes() + f"{share:.6f}".encode() for path, share in others)
+    return digest(first.read_bytes() + blended, ensemble)
 
 
 def earlier(name: str, wanted: object, ensemble: bool = False) -> Path | None:

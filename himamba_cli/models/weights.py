@@ -57,6 +57,13 @@ def load_weights(path: str | Path) -> Network:
     return network
 
 
+@torch.no_grad()
+def blend(network: Network, other: Network, share: float) -> None:
+    """Move the weights that share of the way to those of `other`, which must have been fine-tuned from them."""
+    for ours, theirs in zip(network.parameters(), other.parameters(), strict=True):
+        ours.lerp_(theirs, share)
+
+
 def check_limits(config: Any) -> None:
     """The parts of a config that no tensor's shape vouches for."""
     if not config.scales or min(config.scales) < 1:

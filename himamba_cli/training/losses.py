@@ -17,7 +17,9 @@ class Loss:
 
     def __init__(self, weights: LossSettings, device: torch.device):
         self._weights = weights
-        self._perceptual = Perceptual(weights.perceptual_model, device) if weights.perceptual else None
+        self._perceptual = (
+            Perceptual(weights.perceptual_model, device) if weights.perceptual or weights.texture else None
+        )
 
     def __call__(self, prediction: Prediction) -> Tensor:
         pairs = zip(prediction.outputs, prediction.targets, prediction.scales, strict=True)
@@ -32,7 +34,7 @@ class Loss:
         if weights.frequency_charbonnier:  # the real part's, plus the imaginary part's
             terms.append(weights.frequency_charbonnier * 2 * charbonnier(spectrum(error)))
         if self._perceptual:
-            terms.append(weights.perceptual * self._perceptual(output, target))
+            terms.append(self._perceptual(output, target, weights.perceptual, weights.texture))
         if weights.grid:
             terms.append(weights.grid * grid(error, scale))
         return torch.stack(terms).sum()

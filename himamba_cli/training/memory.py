@@ -43,6 +43,8 @@ def _bytes_per_pixel(recipe: Recipe, network: Network, ops: Backend, device: tor
         kept.pop(parameter.untyped_storage().data_ptr(), None)
     # For each output pixel: the losses, about 200 values of ResNet-50, and both of the discriminator's passes.
     loss = recipe.loss
-    values = 20 + 200 * bool(loss.perceptual) + 16 * loss.discriminator_channels * bool(loss.adversarial)
+    values = (
+        20 + 200 * bool(loss.perceptual or loss.texture) + 16 * loss.discriminator_channels * bool(loss.adversarial)
+    )
     judged = 4 * values * scale**2 * (frames or [1])[0]
     return sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) / PROBE**2 + judged

@@ -15,6 +15,7 @@ from himamba_cli.training.precision import autocast
 
 KNOWN_MODELS = ("timm/vgg16.tv_in1k", "timm/resnet50.a1_in1k")
 STAGES = 4  # a ResNet's stem is one; the fifth sees objects, not texture
+TEXTURE_CELL = 16  # output pixels
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -34,13 +35,19 @@ class Perceptual:
                 f"such as {KNOWN_MODELS[0]}"
             ) from error
 
-    def __call__(self, output: Tensor, target: Tensor) -> Tensor:
-        """The mean L1 distance over the stages, each relative to the size of the target's features."""
+    def __call__(self, output: Tensor, target: Tensor, in_place: float, in_cells: float) -> Tensor:
+        """The weighted sum of two distances: between the features, and between how strong they are in each cell.
+
+        The first gains little from texture that cannot be placed exactly. The second asks for it anywhere near.
+        """
         with autocast(output.device):
             with torch.no_grad():
                 wanted = self._features(target)
-            pairs = zip(self._features(output), wanted, strict=True)
-        return torch.stack([_size(x - y) / (_size(y) + 1e-6) for x, y in pairs]).mean()
+            made = self._features(output)
+        distance = in_place * _distance(made, wanted)
+        if in_cells:
+            distance = distance + in_cells * _distance(_in_cells(made, output), _in_cells(wanted, target))
+        return distance
 
     def _features(self, pictures: Tensor) -> list[Tensor]:
         """Each stage's, before the ReLU, which would hide most of them."""
@@ -98,6 +105,16 @@ class ResNet:
     def _conv(self, x: Tensor, name: str, stride: int) -> Tensor:
         weight, bias = self._layers[name]
         return F.conv2d(x, weight, bias, stride, weight.shape[-1] // 2)
+
+
+def _distance(made: list[Tensor], wanted: list[Tensor]) -> Tensor:
+    """The mean L1 distance over the stages, each relative to the size of the target's features."""
+    return torch.stack([_size(x - y) / (_size(y) + 1e-6) for x, y in zip(made, wanted, strict=True)]).mean()
+
+
+def _in_cells(features: list[Tensor], pictures: Tensor) -> list[Tensor]:
+    sides = (max(round(TEXTURE_CELL * x.shape[-1] / pictures.shape[-1]), 1) for x in features)
+    return [F.avg_pool2d(F.relu(x), side, ceil_mode=True) for x, side in zip(features, sides, strict=True)]
 
 
 def _size(features: Tensor) -> Tensor:

@@ -123,6 +123,7 @@ class LossSettings(Table):
     frequency: Amount = 0
     frequency_charbonnier: Amount = 0
     perceptual: Amount = 0
+    texture: Amount = 0
     perceptual_model: str = "timm/resnet50.a1_in1k"
     grid: Amount = 0
     adversarial: Amount = 0

@@ -13,6 +13,7 @@ from himamba_cli.training.stills import Stills
 
 def learner_on(device, recipe, notes, resnet):
     settings = ["loss.adversarial=0.1", "loss.discriminator_channels=2", "loss.perceptual=1", "batch.crop=8"]
+    settings += ["loss.texture=1", "loss.grid=1"]
     settings += [f"degrade.{kind}_chance=0.5" for kind in ("blur", "noise", "jpeg", "webp")]
     recipe = recipe(*settings, "degrade.filters=[area,bicubic]", f"loss.perceptual_model={resnet}")
     task, network = Stills(recipe, device, "reference", notes), new_network(recipe).to(device)

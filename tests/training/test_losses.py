@@ -49,8 +49,16 @@ def test_a_vggs_features_are_those_at_the_end_of_its_first_four_stages():
 def test_the_perceptual_loss_grows_with_the_damage(resnet):
     torch.manual_seed(0)
     loss, target, noise = Perceptual(str(resnet), CPU), torch.rand(1, 3, 33, 40), torch.randn(1, 3, 33, 40)
-    none, slight, heavy = (loss(target + amount * noise, target) for amount in (0, 0.01, 0.1))
+    none, slight, heavy = (loss(target + amount * noise, target, 1, 1) for amount in (0, 0.01, 0.1))
     assert none == 0 < slight < heavy / 3
+
+
+def test_the_texture_loss_prefers_misplaced_texture_to_none(resnet):
+    torch.manual_seed(0)
+    loss, (target, misplaced) = Perceptual(str(resnet), CPU), torch.rand(2, 1, 3, 64, 64)
+    smooth = torch.full_like(target, 0.5)
+    in_cells, in_place = (loss(misplaced, target, *w) / loss(smooth, target, *w) for w in ((0, 1), (1, 0)))
+    assert in_cells < 0.5 < in_place
 
 
 def test_other_weights_give_no_perceptual_loss(trivial_weights, tmp_path):

@@ -15,7 +15,7 @@ def predicted(recipe, notes, pictures):
     def call(*settings):
         loaded = recipe("batch.size=24", "batch.scales=[2,3,4]", *settings, data=[pictures(5, 70)])
         task = Stills(loaded, torch.device("cpu"), "reference", notes)
-        outputs, targets, _ = task.predict(trivial_network(), task.draw(np.random.default_rng(0)), REFERENCE)
+        outputs, targets, *_ = task.predict(trivial_network(), task.draw(np.random.default_rng(0)), REFERENCE)
         return [[group.detach()[..., 12:-12, 12:-12] for group in groups] for groups in (outputs, targets)]
 
     return call
