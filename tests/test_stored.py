@@ -10,6 +10,7 @@ from pathlib import Path
 import films
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from himamba_cli.models import catalogue
@@ -78,7 +79,18 @@ def test_a_checkpoint_opens_whole_and_trains_on(himamba, stored, monkeypatch):
     ],
 )
 def test_every_released_model_is_still_there_for_the_films_that_it_began(name, released):
-    assert catalogue.fingerprint(catalogue.earlier(name, released) or name) == released
+    assert catalogue.fingerprint(catalogue.earlier(name).get(released, name)) == released
+
+
+def test_pictures_made_with_earlier_weights_count_as_done(himamba, tmp_path):
+    source, output = tmp_path / "in.png", tmp_path / "in_x4.png"
+    Image.new("RGB", (4, 4), "teal").save(source)
+    [earlier] = catalogue.earlier("N-photo").values()
+    assert himamba("upscale", source, "-m", earlier, "--backend", "reference").status == 0
+    made = output.read_bytes()
+    assert himamba("upscale", source, "-m", "N-photo").status == 0
+    assert himamba("upscale", source, "-m", "N").status == 1
+    assert output.read_bytes() == made
 
 
 @pytest.mark.parametrize("replaced", [False, True])

@@ -107,7 +107,7 @@ def upscale(
         raise UsageError("standard output takes one picture and no --compare; name a file or folder with -o")
     if piped and sys.stdout.isatty():
         raise UsageError("standard output is a terminal; redirect it, or name a file with -o")
-    fingerprint = catalogue.fingerprint(model, ensemble, detail)
+    fingerprints = [catalogue.fingerprint(model, ensemble, detail), *catalogue.earlier(model, ensemble)]
 
     @cache
     def get_engine() -> "Engine":
@@ -116,7 +116,7 @@ def upscale(
         return Engine(model, device=device, backend=backend, tile=tile, ensemble=ensemble, detail=detail)
 
     with TemporaryDirectory(prefix="himamba-") if piped else nullcontext(output) as destination:
-        plan = make_plan(list(map(source_of, inputs)), destination, settings, fingerprint, recursive)
+        plan = make_plan(list(map(source_of, inputs)), destination, settings, fingerprints, recursive)
         if not (plan.jobs or plan.done or plan.failures or plan.own_outputs):
             advice = "" if recursive or not any(Path(name).is_dir() for name in inputs) else "; -r goes into folders"
             raise HimambaError(f"{inputs[0]}{' and the rest' * (len(inputs) > 1)}: no pictures found{advice}")

@@ -106,11 +106,11 @@ def fingerprint(spec: str | Path, ensemble: bool = False, detail: float | None =
     return digest(first.read_bytes() + blended, ensemble)
 
 
-def earlier(name: str, wanted: object, ensemble: bool = False) -> Path | None:
-    """The weights that an earlier release shipped under this name, if their fingerprint is the one wanted."""
+def earlier(name: str, ensemble: bool = False) -> dict[str, Path]:
+    """The weights that earlier releases shipped under this name, by their fingerprints."""
     entry = listed(name)
     files = (bundled("weights") / "earlier").glob(f"{entry.path.stem}.*.safetensors") if entry else ()
-    return next((file for file in files if fingerprint(file, ensemble) == wanted), None)
+    return {fingerprint(file, ensemble): file for file in files}
 
 
 def digest(weights: bytes, ensemble: bool) -> str:

@@ -26,6 +26,7 @@ class Job:
     output: Path
     format: Format
     stamp: Stamp
+    earlier: list[Stamp]  # what it would have been with the weights of earlier releases
     pixels: int  # of the input, in all its frames and pages
     output_pixels: int
     single: bool  # one still
@@ -52,9 +53,13 @@ class Input:
 
 
 def make_plan(
-    inputs: Sequence[Source], output: str | Path | None, settings: Settings, fingerprint: str, recursive: bool = False
+    inputs: Sequence[Source],
+    output: str | Path | None,
+    settings: Settings,
+    fingerprints: Sequence[str],
+    recursive: bool = False,
 ) -> Plan:
-    """`fingerprint` stands for the model. Only headers are read, and nothing is written."""
+    """`fingerprints` stand for the model, now and in earlier releases. Only headers are read; nothing is written."""
     plan = Plan()
     file = output_file(inputs, output, settings)
     found = list(gather(inputs, None if file or output is None else Path(output), recursive, plan))
@@ -62,7 +67,7 @@ def make_plan(
     for item in without_own_outputs(found, plan):
         try:
             protected.add(identity(item.source))
-            jobs.append(make_job(item, file, settings, fingerprint))
+            jobs.append(make_job(item, file, settings, fingerprints))
         except (HimambaError, OSError) as error:
             plan.failures.append(error)
     protected.discard(None)
@@ -136,7 +141,7 @@ def without_own_outputs(found: list[Input], plan: Plan) -> Iterator[Input]:
             yield item
 
 
-def make_job(item: Input, file: Path | None, settings: Settings, fingerprint: str) -> Job:
+def make_job(item: Input, file: Path | None, settings: Settings, fingerprints: Sequence[str]) -> Job:
     source = item.source
     name, path = (str(source), source) if isinstance(source, Path) else (STANDARD_INPUT, Path("stdin"))
     picture = open_picture(source, name)
@@ -144,11 +149,12 @@ def make_job(item: Input, file: Path | None, settings: Settings, fingerprint: st
     pages = fitting.output_pages(picture, format, settings, name)
     quality = fitting.quality_for(picture, format, settings)
     shapes = [(page.size, page.depth) for page in pages]
-    stamp = make_stamp(source, [fingerprint, format.name, shapes, quality, settings.wrap, settings.strip])
+    digest, choices = digest_of(source), [format.name, shapes, quality, settings.wrap, settings.strip]
+    stamp, *earlier = (make_stamp(digest, [fingerprint, *choices]) for fingerprint in fingerprints)
     suffix = path.suffix if path.suffix.lower() in format.suffixes else format.suffixes[0]
     output = file or item.folder / f"{path.stem}_{settings.label_for(pages[0].size)}{suffix}"
     before, after = (sum(page.pixels for page in some) for some in (picture.pages, pages))
-    return Job(source, output, format, stamp, before, after, len(pages) == 1 and not pages[0].delays)
+    return Job(source, output, format, stamp, earlier, before, after, len(pages) == 1 and not pages[0].delays)
 
 
 def name_outputs(jobs: list[Job], protected: set) -> None:
@@ -193,7 +199,7 @@ def is_done(job: Job, overwrite: bool) -> bool:
     if not job.output.is_file():
         raise HimambaError(f"{job.output}: this is not a file; choose another name with -o")
     stamp = read_stamp(job.output)
-    if stamp == job.stamp:
+    if stamp in (job.stamp, *job.earlier):
         return True
     origin = "" if not stamp else " from another input" if stamp.input != job.stamp.input else " with other settings"
     raise HimambaError(f"{job.output}: exists already{origin and ', made'}{origin}; use --overwrite to replace it")

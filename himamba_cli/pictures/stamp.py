@@ -23,8 +23,8 @@ class Stamp(NamedTuple):
         return f"himamba/1 input={self.input} settings={self.settings}".encode()
 
 
-def make_stamp(source: Source, settings: object) -> Stamp:
-    return Stamp(digest_of(source), hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16])
+def make_stamp(digest: str, settings: object) -> Stamp:
+    return Stamp(digest, hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16])
 
 
 def digest_of(source: Source) -> str:

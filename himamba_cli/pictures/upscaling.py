@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from himamba_cli.errors import HimambaError
+from himamba_cli.models.catalogue import earlier
 from himamba_cli.pictures.loading import Loaded
 from himamba_cli.pictures.output import THREADS
 from himamba_cli.pictures.plan import Job, make_plan
@@ -26,7 +27,7 @@ def upscale_file(engine: "Engine", source: str | Path, output: str | Path | None
     if Path(source).is_dir():
         raise HimambaError(f"{source}: this is a folder; name a picture")
     settings = Settings(**options)
-    plan = make_plan([Path(source)], output, settings, engine.fingerprint)
+    plan = make_plan([Path(source)], output, settings, [engine.fingerprint, *earlier(engine.name, engine.ensemble)])
     outcomes: list[Outcome] = [*plan.failures]
     run(plan.jobs, settings, lambda: engine, outcomes.append)
     for outcome in outcomes:

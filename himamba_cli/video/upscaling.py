@@ -76,7 +76,7 @@ def _as_begun(engines: Sequence[Engine], plan: Plan, job: Job, watcher: Watcher)
     """An upgrade may have replaced the bundled weights, and one film must not mix the old with the new."""
     stored, first = job.settings(), engines[0]
     goes_on = job.segments() and stored == stored | plan.settings
-    weights = catalogue.earlier(first.name, stored["model"], first.ensemble) if goes_on else None
+    weights = catalogue.earlier(first.name, first.ensemble).get(str(stored["model"])) if goes_on else None
     if not weights or first.fingerprint != catalogue.fingerprint(first.name, first.ensemble):
         return engines
     watcher.note(f"going on with the earlier {first.name} that this film began with")

@@ -26,7 +26,9 @@ def as_frame(image, coding):
 )
 def test_red_has_the_levels_of_the_standards(matrix, depth, full_range, red):
     image = torch.tensor([1.0, 0, 0])[:, None, None].expand(3, 2, 2)
-    assert tuple(plane[0, 0].item() for plane in to_planes(image, Coding(Layout("420", depth), matrix, full_range))) == red
+    assert (
+        tuple(plane[0, 0].item() for plane in to_planes(image, Coding(Layout("420", depth), matrix, full_range))) == red
+    )
 
 
 @settings(max_examples=40)
