@@ -63,7 +63,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(x: Tensor, inner: int, narrow: Tiling | None = None) -> Tiling:
-    """About the largest tiles of features `x` that stay in registers. `narrow` is the best for S on Hopper."""
+    """About the largest tiles of features `x` that stay in registers. `narrow` is sized for S on Hopper."""
     across = span(x.shape[-1])
     if not on_tensor_cores(x):
         return Tiling(16, min(32 if across <= 64 else 16, span(inner)), 4, 1, 4)

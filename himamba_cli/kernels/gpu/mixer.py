@@ -208,7 +208,7 @@ class _Mixer(torch.autograd.Function):
 
         dpre, tiles = torch.empty_like(pre), tiling(x, sizes["D"], SELECT_BACKWARD)
         over_tiles(
-            select_backward, tiles, normal, pre, bc, folded.x_proj, folded.dt_proj, du, dlogit, dbc, dpre,
+            select_backward, tiles, pre, bc, folded.x_proj, folded.dt_proj, du, dlogit, dbc, dpre,
             dfolded.x_proj, dfolded.dt_proj, split=ceil_div(sizes["D"], tiles.block), PITCH=bc.shape[3],
             PARTS=dbc.shape[3], **sizes,
         )  # fmt: skip

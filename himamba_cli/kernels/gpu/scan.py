@@ -51,6 +51,16 @@ def _delta(bc, rates, DTYPE: tl.constexpr, N: tl.constexpr, RANK: tl.constexpr):
     return softplus(logit, DTYPE)
 
 
+@triton.jit
+def _ask_cache(
+    X, Delta, BC, base, place, D: tl.constexpr, PITCH: tl.constexpr, BLOCK: tl.constexpr, RANK: tl.constexpr
+):
+    prefetch(X, place, tl.program_id(1) * BLOCK, BLOCK, D)
+    prefetch(BC, place, 0, PITCH, PITCH)
+    if not RANK:
+        prefetch(Delta + base * D, place, tl.program_id(1) * BLOCK, BLOCK, D)
+
+
 @scan_kernel
 def _sum_chunks(
     X, Delta, BC, Rates, Own, Elapsed, slots, chunks, steps, length, line, stride, mirrored,
@@ -75,11 +85,7 @@ def _sum_chunks(
             delta = read(Delta + base * D, place, step < count, d, D).to(tl.float32)
         place = advance(place, move, turn, length)
         ahead, early = read(X, place, step + 1 < count if ADJOINT else None, d, D), scalars(BC, place, PITCH)
-        later = soon(place, move * AHEAD, length)
-        prefetch(X, later, tl.program_id(1) * BLOCK, BLOCK, D)
-        prefetch(BC, later, 0, PITCH, PITCH)
-        if not RANK:
-            prefetch(Delta + base * D, later, tl.program_id(1) * BLOCK, BLOCK, D)
+        _ask_cache(X, Delta, BC, base, soon(place, move * AHEAD, length), D, PITCH, BLOCK, RANK)
         elapsed += delta
         drive, new = delta * x, ()
         for n in tl.static_range(N):
@@ -114,11 +120,7 @@ def _replay(
             delta = read(Delta + base * D, place, None, d, D).to(tl.float32)
         place = advance(place, move, turn, length)
         ahead, early = read(U, place, None, d, D), scalars(BC, place, PITCH)
-        later = soon(place, move * AHEAD, length)
-        prefetch(U, later, tl.program_id(1) * BLOCK, BLOCK, D)
-        prefetch(BC, later, 0, PITCH, PITCH)
-        if not RANK:
-            prefetch(Delta + base * D, later, tl.program_id(1) * BLOCK, BLOCK, D)
+        _ask_cache(U, Delta, BC, base, soon(place, move * AHEAD, length), D, PITCH, BLOCK, RANK)
         drive, y, new = delta * u, a[N] * u, ()
         for n in tl.static_range(N):
             state = tl.exp2(delta * a[n]) * h[n] + drive * bc[n]
@@ -136,9 +138,8 @@ class Scan:
     def __init__(self, u: Tensor, states: int, direction: Direction, rank: int = 0):
         batch, height, width, channels = u.shape
         length = height * width
-        held = LANES * (
-            4 if states <= 8 and rank <= 4 else 2 if states <= 16 else 1
-        )  # of each state, in one warp's registers
+        # of each state, in one warp's registers
+        held = LANES * (4 if states <= 8 and rank <= 4 else 2 if states <= 16 else 1)
         block = min(span(channels), held)
         rows, blocks = held // block, ceil_div(channels, block)
         at_once = machine(u.device).multiprocessors * WARPS_PER_MULTIPROCESSOR * rows

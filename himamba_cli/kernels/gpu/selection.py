@@ -64,7 +64,7 @@ def slide_select(
 
 @pixel_kernel
 def select_backward(
-    Normal, Pre, BC, XProj, DtProj, DU, DLogit, DBC, DPre, DXProj, DDtProj, pixels, D: tl.constexpr, N: tl.constexpr,
+    Pre, BC, XProj, DtProj, DU, DLogit, DBC, DPre, DXProj, DDtProj, pixels, D: tl.constexpr, N: tl.constexpr,
     RANK: tl.constexpr, P: tl.constexpr, PITCH: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip

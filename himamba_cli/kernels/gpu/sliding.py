@@ -1,7 +1,7 @@
 """A norm, a linear layer and a depthwise 3x3 in one sweep, with nothing written in between.
 
 A program takes SEGMENTS short pieces of rows and slides each down `lines` rows. The linear layer is computed
-transposed, as (channels, pixels), with the pixels in an order that leaves a segment's POSITIONS in one thread's
+transposed, as (channels, pixels), with the pixels in an order that leaves a segment's 8 positions in one thread's
 registers. A pixel's neighbours then cost nothing to reach: those beside it are other registers, and those above it
 were added to a window of two rows of sums. The two ends of a segment only serve their neighbours.
 """
@@ -16,7 +16,7 @@ from torch import Tensor
 from himamba_cli.kernels.gpu.launch import ceil_div, launch, machine
 from himamba_cli.kernels.gpu.tiles import fma, lifted, load, store
 
-SEGMENTS, POSITIONS, KEPT = tl.constexpr(8), tl.constexpr(8), tl.constexpr(6)
+SEGMENTS, KEPT = tl.constexpr(8), tl.constexpr(6)
 PIXELS = tl.constexpr(64)  # of a tile
 BLOCK = tl.constexpr(64)  # channels of a tile
 TAPS = tl.constexpr(10)  # the last is the bias
